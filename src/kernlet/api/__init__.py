@@ -1,0 +1,1 @@
+"""What users call: Tensor, operators, validate, configure and load."""

@@ -1,0 +1,1 @@
+"""Back ends compile IR, allocate memory and launch kernels. None of them names an operator."""

@@ -1,0 +1,118 @@
+"""What every back end provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from kernlet.backends.pool import Pool
+
+if TYPE_CHECKING:
+    from kernlet.ir.nodes import Kernel
+    from kernlet.ir.target import Target
+
+# A launch finds its memory in numbered slots: these two, then the Program's inputs, then its outputs.
+CONSTANTS, ARENA, FIRST_OPERAND = 0, 1, 2
+
+
+class Launch(NamedTuple):
+    """A kernel with all of its parameters known."""
+
+    kernel: int  # its position among the sources that were compiled together
+    tasks: int  # at least 1
+    group_size: int
+    work: int  # roughly, in cycles of one CPU core
+    buffers: tuple[tuple[int, int], ...]  # for each of `Kernel.buffers`, a slot and a byte offset in it
+    sizes: tuple[int, ...]
+
+
+class Schedule(NamedTuple):
+    """All that one run does, for one set of shapes."""
+
+    launches: list[Launch]
+    arena_bytes: int
+    input_bytes: tuple[int, ...]
+    output_bytes: tuple[int, ...]
+    threads: int
+
+
+class Region(NamedTuple):
+    """Device memory from a byte offset on, which is a multiple of 16."""
+
+    memory: Any
+    offset: int = 0
+
+
+# Takes the inputs and then the outputs. Each is a C-contiguous NumPy array, or on a GPU a Region. It returns
+# once every array has been read or filled; work on Regions alone may still be running. Any thread may call it.
+Runner: TypeAlias = Callable[[tuple[Any, ...]], None]
+
+
+class Device(ABC):
+    """A processor with its memory."""
+
+    kind: str
+    name: str
+    is_gpu: bool
+    shares_host_arrays = False  # whether its memory is NumPy arrays of bytes
+
+    def __init__(self) -> None:
+        self.pool = Pool(self.allocate)
+
+    def __repr__(self) -> str:
+        return f"<Device {self.kind}: {self.name}>"
+
+    @property
+    def address_space(self) -> object:
+        """Equal for devices that can use each other's memory."""
+        return self
+
+    @property
+    @abstractmethod
+    def target(self) -> Target: ...
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Everything outside Kernlet that compiled code depends on: hardware, driver, forced limits."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """Uninitialised memory, freed with its last reference. `nbytes` may be 0."""
+
+    @abstractmethod
+    def write(self, memory: Any, offset: int, array: np.ndarray) -> None:
+        """Copies a C-contiguous array to any byte offset. The array may change once this returns."""
+
+    @abstractmethod
+    def read(self, memory: Any, offset: int, array: np.ndarray) -> None:
+        """Fills a C-contiguous array from any byte offset, after the work queued so far."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for all work queued so far."""
+
+    @abstractmethod
+    def generate(self, kernel: Kernel) -> str:
+        """Source text. Kernels that do the same give the same text, so they are compiled once."""
+
+    @abstractmethod
+    def compile(self, sources: Sequence[str]) -> bytes:
+        """Code that `load` accepts in any process whose device has the same fingerprint."""
+
+    @abstractmethod
+    def load(self, code: bytes) -> Any:
+        """A module for `prepare`."""
+
+    @abstractmethod
+    def prepare(self, module: Any, constants: Any, schedule: Schedule) -> Runner:
+        """Does all that can be done before the operands are known. A run borrows its arena from `pool`."""
+
+    def upload(self, data: np.ndarray) -> Any:
+        """Memory that holds these bytes and is never written."""
+        memory = self.allocate(data.nbytes)
+        self.write(memory, 0, data)
+        return memory

@@ -1,0 +1,57 @@
+"""Finds devices. A back end's driver is loaded only when one of its devices is asked for."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+import threading
+from typing import Any
+
+from kernlet.backends.device import Device
+from kernlet.core.errors import DeviceError, ValidationError
+
+KINDS = ("cpu", "opencl", "gles")
+
+_found: dict[str, list[Device]] = {}
+_lock = threading.Lock()
+
+
+def _backend(kind: str) -> Any:
+    return importlib.import_module(f"kernlet.backends.{kind}")
+
+
+def _of_kind(kind: str) -> list[Device]:
+    """GPUs first. A back end's `discover` raises a DeviceError that says what to install if it finds none."""
+    if kind not in _found:
+        with _lock:
+            if kind not in _found:
+                _found[kind] = sorted(_backend(kind).discover(), key=lambda found: not found.is_gpu)
+    return _found[kind]
+
+
+def devices() -> list[Device]:
+    """Every usable device."""
+    usable = []
+    for kind in KINDS:
+        with contextlib.suppress(DeviceError):
+            usable += _of_kind(kind)
+    return usable
+
+
+def device(spec: Any = "cpu") -> Device:
+    """The best device of a kind ("opencl"), a numbered one ("opencl:1"), or one over a pyopencl queue."""
+    if isinstance(spec, Device):
+        return spec
+    if "pyopencl" in sys.modules and isinstance(spec, sys.modules["pyopencl"].CommandQueue):
+        return _backend("opencl").adopt(spec)
+    kind, colon, position = spec.partition(":") if isinstance(spec, str) else (None, "", "")
+    if kind not in KINDS or (colon and not position.isdecimal()):
+        raise ValidationError(
+            f"got the device {spec!r}, expected one of {', '.join(KINDS)}, perhaps with a number "
+            "as in 'opencl:1', or a pyopencl queue"
+        )
+    found = _of_kind(kind)
+    if int(position or 0) >= len(found):
+        raise DeviceError(f"got the device {spec!r}, expected a number below {len(found)}: found {found}")
+    return found[int(position or 0)]

@@ -1,0 +1,1 @@
+"""Data types, sizes, quantization, tensor descriptions and errors."""

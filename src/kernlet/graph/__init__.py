@@ -1,0 +1,1 @@
+"""The primitives, and the graph that holds them."""

@@ -1,0 +1,107 @@
+"""Operations that some machines have as one instruction, each with a portable expansion.
+
+A back end that lists one in `Target.intrinsics` meets it as an Instr of that name.
+"""
+
+from __future__ import annotations
+
+from kernlet.core import dtypes as dt
+from kernlet.ir.nodes import Instr
+
+
+def _native(name: str, dtype: dt.DType, *args: Instr) -> Instr | None:
+    b = args[0].builder
+    return b.pure(name, dtype, args[0].lanes, args) if name in b.target.intrinsics else None
+
+
+def dot_name(left: dt.DType, right: dt.DType) -> str:
+    return f"dot_{left}_{right}"
+
+
+def dot(total: Instr, left: Instr, right: Instr, left_type: dt.DType, right_type: dt.DType) -> Instr:
+    """Adds to each int32 lane the exact dot product of two int32 words that pack 8- or 16-bit integers."""
+    b = total.builder
+    total, left, right = b.unify(total, left, right)
+    if (native := _native(dot_name(left_type, right_type), dt.int32, total, left, right)) is not None:
+        return native
+
+    def field(word: Instr, dtype: dt.DType, start: int) -> Instr:
+        if dtype.is_signed:
+            return (word << (32 - dtype.bits - start)) >> (32 - dtype.bits)
+        return (word >> start) & dtype.highest
+
+    for start in range(0, 32, left_type.bits):
+        total = total + field(left, left_type, start) * field(right, right_type, start)
+    return total
+
+
+def is_nan(x: Instr) -> Instr:
+    if (native := _native("is_nan", dt.bool_, x)) is not None:
+        return native
+    # By the bits, since a shader compiler may assume that x == x.
+    integer = dt.integer(x.dtype.size, signed=True)
+    infinity = 0x7F800000 if x.dtype is dt.float32 else 0x7FF << 52
+    return (x.bitcast(integer) & integer.highest) > infinity
+
+
+def round_to_int(x: Instr) -> Instr:
+    """The nearest int32, ties to even, of a float32 that is in range."""
+    native = _native("round_to_int", dt.int32, x)
+    return x.builder.unary("rint", x).cast(dt.int32) if native is None else native
+
+
+def narrow(x: Instr, dtype: dt.DType) -> Instr:
+    """An int32 that is known to fit the 8- or 16-bit `dtype`: x86 packs those faster than it truncates."""
+    native = _native("narrow", dtype, x)
+    return x.cast(dtype) if native is None else native
+
+
+def add_saturating(x: Instr, y: Instr) -> Instr:
+    b = x.builder
+    x, y = b.unify(x, y)
+    if (native := _native("add_saturating", x.dtype, x, y)) is not None:
+        return native
+    if not x.dtype.is_signed:
+        return x + b.min(y, ~x)
+    return x + b.clamp(y, x.dtype.lowest - b.min(x, 0), x.dtype.highest - b.max(x, 0))
+
+
+def subtract_saturating(x: Instr, y: Instr) -> Instr:
+    b = x.builder
+    x, y = b.unify(x, y)
+    if (native := _native("subtract_saturating", x.dtype, x, y)) is not None:
+        return native
+    if not x.dtype.is_signed:
+        return x - b.min(x, y)
+    return x - b.clamp(y, b.max(x, -1) - x.dtype.highest, b.min(x, -1) - x.dtype.lowest)
+
+
+def widen_half(bits: Instr, half: dt.DType) -> Instr:
+    """The float32 that the uint16 bits of a float16 or bfloat16 stand for."""
+    if (native := _native(f"widen_{half}", dt.float32, bits)) is not None:
+        return native
+    b = bits.builder
+    word = bits.cast(dt.int32)
+    if half is dt.bfloat16:
+        return (word << 16).bitcast(dt.float32)
+    magnitude = word & 0x7FFF
+    normal = (magnitude << 13) + b.select(magnitude >= 0x7C00, b.const(224 << 23, dt.int32), 112 << 23)
+    subnormal = (magnitude.cast(dt.float32) * 2.0**-24).bitcast(dt.int32)
+    return (b.select(magnitude < 0x400, subnormal, normal) | ((word & 0x8000) << 16)).bitcast(dt.float32)
+
+
+def round_to_half(x: Instr, half: dt.DType) -> Instr:
+    """The uint16 bits of the float16 or bfloat16 nearest to a float32, ties to even."""
+    if (native := _native(f"round_to_{half}", dt.uint16, x)) is not None:
+        return native
+    b = x.builder
+    word = x.bitcast(dt.int32)
+    magnitude = word & 0x7FFFFFFF
+    if half is dt.bfloat16:
+        rounded, nan = (magnitude + 0x7FFF + ((magnitude >> 16) & 1)) >> 16, 0x7FC0
+    else:
+        normal = (magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13
+        is_small = magnitude < (113 << 23)
+        subnormal = round_to_int(b.select(is_small, magnitude, 0).bitcast(dt.float32) * 2.0**24)
+        rounded, nan = b.select(is_small, subnormal, b.min(normal, 0x7C00)), 0x7E00
+    return (b.select(magnitude > 0x7F800000, nan, rounded) | ((word >> 16) & 0x8000)).cast(dt.uint16)

@@ -1,0 +1,33 @@
+"""What a skeleton may know about the machine: numbers, and the intrinsics that it has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kernlet.core import dtypes as dt
+
+
+@dataclass(frozen=True)
+class Target:
+    work_groups: bool  # workers are work-items in groups, not tasks on threads
+    vector_bytes: int  # of a register on a CPU; of the widest memory access on a GPU
+    intrinsics: frozenset[str] = frozenset()  # those of `ir.intrinsics` that the back end emits itself
+    has_float64: bool = True
+
+    # CPUs
+    registers: int = 16
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+
+    # GPUs
+    compute_units: int = 1
+    max_group_size: int = 128
+    shared_bytes: int = 16 << 10
+    max_allocations: int = 1 << 30  # distinct `Buffer.allocation`s in one kernel
+    max_buffers: int = 64  # pointer arguments of one kernel
+    max_loop_steps: int = 1 << 30  # loop iterations of one work-item, in all
+
+    @property
+    def index(self) -> dt.DType:
+        """The type of sizes, loop counters and addresses."""
+        return dt.int32 if self.work_groups else dt.int64

@@ -1,0 +1,1 @@
+"""Skeletons: they turn a fused group of primitives into IR."""

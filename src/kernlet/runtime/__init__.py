@@ -1,0 +1,1 @@
+"""Plans, the Programs that run them, and the disk cache."""
