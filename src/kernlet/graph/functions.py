@@ -1,0 +1,92 @@
+"""The element functions of the map primitive. `kernels/elements.py` has their form in IR."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernlet.core import sizes
+
+
+class Function(NamedTuple):
+    on_arrays: Callable[..., Any]  # folds constants
+    on_sizes: Callable[..., Any] | None = None  # folds shape arithmetic, one element at a time
+    gives_bool: bool = False
+    cost: int = 1  # vector instructions, roughly
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
+
+
+def _divide_sizes(a: sizes.Size, b: sizes.Size) -> sizes.Size:
+    sign = (1 - 2 * sizes.less(a, 0)) * (1 - 2 * sizes.less(b, 0))
+    return sign * (sizes.maximum(a, -a) // sizes.maximum(b, -b))
+
+
+def _saturating(sign: int) -> Callable[..., Any]:
+    def function(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        limits = np.iinfo(a.dtype)
+        return np.clip(a.astype(object) + sign * b.astype(object), limits.min, limits.max)
+
+    return function
+
+
+def _quantize(x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
+    limits = np.iinfo(zero.dtype)
+    steps = np.rint(x / scale).astype(np.float64) + zero
+    return np.fmin(np.fmax(steps, limits.min), limits.max)
+
+
+def _dequantize(q: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
+    return (q.astype(np.int64 if q.itemsize > 2 else np.int32) - zero).astype(np.float32) * scale
+
+
+# Operands share one type, which is the result's, except where a comment says otherwise.
+FUNCTIONS: dict[str, Function] = {
+    "add": Function(np.add, lambda a, b: a + b),
+    "subtract": Function(np.subtract, lambda a, b: a - b),
+    "multiply": Function(np.multiply, lambda a, b: a * b),
+    "multiply_add": Function(lambda a, b, c: a * b + c),  # rounded once or twice
+    "divide": Function(_divide, _divide_sizes, cost=4),  # integers truncate, and x / 0 is 0
+    "fmod": Function(np.fmod, lambda a, b: a - _divide_sizes(a, b) * b, cost=20),  # has the sign of a
+    "negative": Function(np.negative, lambda a: -a),
+    "abs": Function(np.abs, lambda a: sizes.maximum(a, -a)),
+    "minimum": Function(np.minimum, sizes.minimum),
+    "maximum": Function(np.maximum, sizes.maximum),
+    # Cheaper than minimum and maximum, for bounds that are not NaN.
+    "at_least": Function(np.maximum, sizes.maximum),
+    "at_most": Function(np.minimum, sizes.minimum),
+    "add_saturating": Function(_saturating(1)),
+    "subtract_saturating": Function(_saturating(-1)),
+    "less": Function(np.less, sizes.less, gives_bool=True),
+    "less_equal": Function(np.less_equal, lambda a, b: 1 - sizes.less(b, a), gives_bool=True),
+    "equal": Function(np.equal, sizes.equal, gives_bool=True),
+    "is_nan": Function(np.isnan, gives_bool=True),
+    "and": Function(np.bitwise_and),
+    "or": Function(np.bitwise_or),
+    "xor": Function(np.bitwise_xor),
+    "not": Function(np.invert),
+    "shift_left": Function(np.left_shift),
+    "shift_right": Function(np.right_shift),
+    "where": Function(np.where, sizes.select),  # the first operand is bool
+    "cast": Function(lambda a: a, lambda a: a),  # to the Value's type; floats truncate and saturate
+    "floor": Function(np.floor),
+    "rint": Function(np.rint),
+    "sqrt": Function(np.sqrt, cost=6),
+    "exp": Function(np.exp, cost=14),
+    "log": Function(np.log, cost=20),
+    "power": Function(np.power, cost=45),
+    "tanh": Function(np.tanh, cost=18),
+    "erf": Function(np.vectorize(math.erf, otypes=[np.float64]), cost=20),
+    # A float32, a float32 scale and a zero point of the result's type. NaN gives the lowest value.
+    "quantize": Function(_quantize, cost=8),
+    # An integer, a float32 scale and a zero point of the integer's type, to float32.
+    "dequantize": Function(_dequantize, cost=4),
+    # The int32 nearest to a float32, ties to even, between two whole float32 bounds. NaN gives the lower.
+    "round_between": Function(lambda x, low, high: np.rint(np.fmin(np.fmax(x, low), high)), cost=3),
+    "narrow": Function(lambda a: a),  # an int32 that is known to fit, to the Value's type
+}

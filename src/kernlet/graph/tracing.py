@@ -1,0 +1,77 @@
+"""The graph being built, and the conditions that its sizes must meet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from kernlet.core.errors import UnsupportedError, ValidationError
+from kernlet.core.sizes import Size
+from kernlet.graph.value import Value, in_order
+
+
+class Check(NamedTuple):
+    message: str  # with a {} for each detail
+    details: tuple[Any, ...]  # Sizes, shapes and text
+
+
+@dataclass
+class Graph:
+    inputs: dict[str, Value] = field(default_factory=dict)  # each size is an int or a bare symbol
+    outputs: dict[str, Value] = field(default_factory=dict)
+    checks: dict[Size, Check] = field(default_factory=dict)  # by the condition, tested for each new shape
+
+    def rewritten(self, rule: Callable[[Value], Value | None]) -> Graph:
+        """Replaces each value by what `rule` gives for it, if anything. The rule sees new inputs."""
+        new: dict[Value, Value] = {}
+        for value in in_order(self.outputs.values()):
+            rebuilt = value.with_inputs([new[source] for source in value.inputs])
+            replacement = rule(rebuilt)
+            new[value] = rebuilt if replacement is None else replacement
+            assert new[value].dtype is value.dtype and new[value].rank == value.rank
+        return replace(self, outputs={name: new[value] for name, value in self.outputs.items()})
+
+
+_graph: ContextVar[Graph] = ContextVar("graph")
+_subject: ContextVar[str] = ContextVar("subject", default="")
+
+
+@contextmanager
+def tracing(graph: Graph) -> Iterator[Graph]:
+    token = _graph.set(graph)
+    try:
+        yield graph
+    finally:
+        _graph.reset(token)
+
+
+@contextmanager
+def subject(name: str) -> Iterator[None]:
+    """Starts the messages of failed checks with `name`, unless an outer subject already does."""
+    if _subject.get():
+        yield
+        return
+    token = _subject.set(name)
+    try:
+        yield
+    except (ValidationError, UnsupportedError) as error:
+        raise type(error)(f"{name}: {error}") from None
+    finally:
+        _subject.reset(token)
+
+
+def require(condition: Size | bool, message: str, *details: Any) -> None:
+    """Raises ValidationError unless the condition holds: now, or when its sizes become known.
+
+    The message says what came and what was expected, with a {} for each detail.
+    """
+    if isinstance(condition, int):
+        if not condition:
+            raise ValidationError(message.format(*details))
+    elif condition not in _graph.get().checks:
+        name = _subject.get()
+        check = Check("{}: " + message, (name, *details)) if name else Check(message, details)
+        _graph.get().checks[condition] = check

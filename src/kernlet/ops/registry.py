@@ -1,0 +1,58 @@
+"""The table of public operators."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from kernlet.graph.tracing import subject
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Operator(NamedTuple):
+    build: Callable[..., Any]  # Values in; a Value or a tuple of them out
+    signature: inspect.Signature
+    tensors: frozenset[str]  # the parameters that take a tensor
+    tensor_lists: frozenset[str]  # and those that take a sequence of them
+    static: frozenset[str]
+
+
+_OPERATORS: dict[str, Operator] = {}
+
+
+def operator(*, static: tuple[str, ...] = ()) -> Callable[[F], F]:
+    """Publishes a function as `kernlet.<its name>`, which adds `device=` and `out=`.
+
+    Parameters annotated with `Value` or `Operand` take tensors (or Python numbers, which arrive as they
+    are), and `Sequence[Value]` lists of them. A direct call passes every size above 1 as a symbol, so that
+    one compilation serves all shapes, except in the tensors named in `static`. Errors get the operator's
+    name in front.
+    """
+
+    def publish(function: F) -> F:
+        @functools.wraps(function)
+        def build(*args: Any, **kwargs: Any) -> Any:
+            with subject(function.__name__):
+                return function(*args, **kwargs)
+
+        signature = inspect.signature(function)
+        notes = {name: str(parameter.annotation) for name, parameter in signature.parameters.items()}
+        lists = frozenset(name for name, note in notes.items() if "Sequence[Value]" in note)
+        tensors = frozenset(name for name, note in notes.items() if "Value" in note or "Operand" in note)
+        _OPERATORS[function.__name__] = Operator(build, signature, tensors - lists, lists, frozenset(static))
+        return build  # type: ignore[return-value]
+
+    return publish
+
+
+@functools.cache
+def operators() -> dict[str, Operator]:
+    package = importlib.import_module("kernlet.ops")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"kernlet.ops.{module.name}")
+    return _OPERATORS
