@@ -1,0 +1,5 @@
+"""OpenGL ES 3.1 compute shaders, through EGL and without a window."""
+
+from kernlet.backends.gles.device import discover
+
+__all__ = ["discover"]

@@ -1,0 +1,107 @@
+"""An OpenGL ES context that any thread can use, one at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from ctypes import byref, c_int, c_int64, c_void_p
+
+from kernlet.backends.gles import api
+from kernlet.backends.gles.api import egl, egl_error, gl
+from kernlet.backends.gpu.device import DriverLock
+from kernlet.backends.gpu.library import release_with
+
+
+class Context(DriverLock):
+    """It is current while it is held. Afterwards the thread has whatever context it had before."""
+
+    def __init__(self, display: int) -> None:
+        super().__init__()
+        self._display = display
+        self._handle = _create_context(display)
+        release_with(self, egl.eglDestroyContext, display, self._handle)
+        self._depth = 0
+        self._before: tuple[int | None, ...] = ()
+        self._garbage: list[tuple[Callable[[int], None], int]] = []
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._depth += 1
+        if self._depth > 1:
+            return
+        self._before = (self._display, None, None, None)
+        try:
+            if context := egl.eglGetCurrentContext():
+                surfaces = map(egl.eglGetCurrentSurface, (api.EGL_DRAW, api.EGL_READ))
+                self._before = (egl.eglGetCurrentDisplay(), *surfaces, context)
+            if not egl.eglMakeCurrent(self._display, None, None, self._handle):
+                raise egl_error("make a context current")
+            self._collect()
+        except BaseException:
+            self._leave()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            if self._depth == 1:
+                self._collect()
+        finally:
+            self._leave()
+
+    def _collect(self) -> None:
+        while self._garbage:
+            delete, name = self._garbage.pop()
+            delete(name)
+
+    def _leave(self) -> None:
+        try:
+            if self._depth == 1:
+                egl.eglMakeCurrent(*self._before)  # which also flushes our commands
+        finally:
+            self._depth -= 1
+            super().__exit__()
+
+    def delete_with(
+        self, owner: object, delete: Callable[[int], None], name: int, soon: bool = False
+    ) -> None:
+        """Deletes an object after `owner` goes: at the next use, or at once if `soon` and nobody is busy."""
+        release_with(owner, self._discard, delete, name, soon)
+
+    def _discard(self, delete: Callable[[int], None], name: int, soon: bool) -> None:
+        # The garbage collector calls this on any thread at any point, so it must never wait.
+        self._garbage.append((delete, name))
+        if soon and self._lock.acquire(blocking=False):
+            try:
+                with self:
+                    pass
+            finally:
+                self._lock.release()
+
+
+def _create_context(display: int) -> int:
+    if not egl.eglInitialize(display, None, None):
+        raise egl_error("open a display")
+    wanted = _attributes(api.EGL_RENDERABLE_TYPE, api.EGL_OPENGL_ES3_BIT, api.EGL_SURFACE_TYPE, 0)
+    config, count = c_void_p(), c_int()
+    if not egl.eglChooseConfig(display, wanted, byref(config), 1, byref(count)) or not count.value:
+        raise egl_error("find a configuration for OpenGL ES 3")
+    callers_api = egl.eglQueryAPI()
+    egl.eglBindAPI(api.EGL_OPENGL_ES_API)
+    try:
+        if handle := egl.eglCreateContext(
+            display, config, None, _attributes(api.EGL_CONTEXT_MAJOR_VERSION, 3)
+        ):
+            return handle
+        raise egl_error("make an OpenGL ES 3 context")
+    finally:
+        egl.eglBindAPI(callers_api)
+
+
+def _attributes(*pairs: int) -> object:
+    return (c_int * (len(pairs) + 1))(*pairs, api.EGL_NONE)
+
+
+def integer(name: int) -> int:
+    """A number that the current context reports."""
+    value = c_int64()
+    gl.glGetInteger64v(name, byref(value))
+    return value.value

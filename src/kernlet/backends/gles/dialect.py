@@ -1,0 +1,150 @@
+"""GLSL ES 3.10."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from kernlet.backends.gles.programs import BINDINGS, NUMBERS
+from kernlet.backends.gpu.printer import COMPONENTS, Printer
+from kernlet.core import dtypes as dt
+from kernlet.core.errors import UnsupportedError
+from kernlet.ir.nodes import Buffer, Instr, Kernel
+from kernlet.ir.rewrites.exact import CompareNaNByBits, DivideExactly
+from kernlet.ir.rewrites.int64 import SplitLongIntegers
+from kernlet.ir.rewrites.narrow import WidenNarrowIntegers
+from kernlet.ir.rewrites.replay import COMPARISONS, LOADS, STORES, Rewrite, lower
+from kernlet.ir.rewrites.scalars import SplitVectors
+from kernlet.ir.rewrites.words import AccessWords
+from kernlet.ir.target import Target
+
+_TYPES = {dt.bool_: "bool", dt.int32: "int", dt.uint32: "uint", dt.float32: "float"}
+
+
+def generate(kernel: Kernel, target: Target, shader5: str | None) -> str:
+    """`shader5` names the extension that offers `precise` and `fma`, if there is one."""
+    rewrites: list[type[Rewrite]] = [SplitVectors, AccessWords, WidenNarrowIntegers, DivideExactly]
+    if not shader5:
+        rewrites.append(CompareNaNByBits)
+    kernel = lower(kernel, target, [*rewrites, SplitLongIntegers])
+    return _GLSL(kernel, target.max_allocations, shader5).source()
+
+
+class _GLSL(Printer):
+    """GLSL has no pointers: memory is declared as arrays of uint, uvec2 or uvec4, called views here."""
+
+    types = _TYPES
+    barrier = "memoryBarrierShared(); barrier();"
+
+    def __init__(self, kernel: Kernel, max_blocks: int, shader5: str | None) -> None:
+        templates = {"abs": "abs({0})", "rint": "roundEven({0})"}
+        if shader5:
+            templates["fma"] = "fma({0}, {1}, {2})"
+        super().__init__(kernel, templates)
+        self._shader5 = shader5
+        allocations = list(dict.fromkeys(buffer.allocation for buffer in kernel.buffers))
+        if len(allocations) > max_blocks:
+            raise UnsupportedError(
+                f"got a kernel on {len(allocations)} buffers, expected at most {max_blocks}"
+            )
+        self._bindings = {buffer: allocations.index(buffer.allocation) for buffer in kernel.buffers}
+        self._memories = {buffer: f"m{binding}" for buffer, binding in self._bindings.items()}
+        self._memories |= {array: f"a{n}" for n, array in enumerate(kernel.arrays)}
+        self._views = self._choose_views(max_blocks)
+
+    def _choose_views(self, max_blocks: int) -> dict[str, list[int]]:
+        """The widths, in words, at which each memory is declared.
+
+        The narrowest can serve every access. An allocation gets its wider ones too while blocks are left.
+        """
+        widths = defaultdict(set)
+        for instr in self.needed:
+            if instr.op in LOADS or instr.op in STORES:
+                widths[self._memories[instr.attr.buffer]].add(instr.lanes)
+        views = {memory: [min(used)] for memory, used in widths.items()}
+        blocks = sorted({self._memories[buffer] for buffer in self.kernel.buffers} & set(views))
+        wider = [(m, width) for width in (4, 2) for m in blocks if width in widths[m] - set(views[m])]
+        for memory, width in wider[: max_blocks - len(blocks)]:
+            views[memory].append(width)
+        return views
+
+    def source(self) -> str:
+        kernel = self.kernel
+        numbers = 1 + len(kernel.buffers) + len(kernel.sizes)
+        lines = [
+            "#version 310 es",
+            " ".join([BINDINGS, *map(str, self._bindings.values())]),
+            *([f"#extension {self._shader5} : require"] if self._shader5 else []),
+            "precision highp float;",
+            "precision highp int;",
+            f"layout(local_size_x = {kernel.group_size}) in;",
+            f"uniform ivec4 {NUMBERS}[{-(-numbers // 4)}];",
+        ]
+        written = {self._bindings[buffer] for buffer in kernel.buffers if buffer.written}
+        for binding in sorted(set(self._bindings.values())):
+            block = f"layout(std430, binding = {binding}) {'' if binding in written else 'readonly '}buffer"
+            for width in self._views.get(f"m{binding}", ()):
+                view = f"m{binding}_{width}"
+                lines.append(f"{block} block_{view} {{ {self.type(dt.uint32, width)} {view}[]; }};")
+        for array in kernel.arrays:
+            memory = self._memories[array]
+            for width in self._views.get(memory, ()):
+                length = max(-(-array.length * array.dtype.size // (4 * width)), 1)
+                space = "shared " if array.space == "shared" else ""
+                lines.append(f"{space}{self.type(dt.uint32, width)} {memory}_{width}[{length}];")
+        return "\n".join(
+            [
+                *lines,
+                "void main() {",
+                "  int group = int(gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x);",
+                "  int item = int(gl_LocalInvocationID.x);",
+                f"  if (group >= {self.number(0)}) return;",  # rows of groups may overshoot
+                *self.statements(kernel.body),
+                "}\n",
+            ]
+        )
+
+    def declaration(self, instr: Instr) -> str:
+        on_floats = instr.dtype.is_float or (instr.op in COMPARISONS and instr.args[0].dtype.is_float)
+        return ("precise " if self._shader5 and on_floats else "") + super().declaration(instr)
+
+    def cast(self, text: str, dtype: dt.DType) -> str:
+        return f"{self.type(dtype)}({text})"
+
+    def bitcast(self, text: str, source: dt.DType, dtype: dt.DType) -> str:
+        if source.is_integer and dtype.is_integer:
+            return self.cast(text, dtype)
+        return f"{self.type(source)}BitsTo{self.type(dtype).title()}({text})"
+
+    def words(self, lanes: int) -> str:
+        return f"uvec{lanes}"
+
+    def join(self, parts: list[str], lanes: int) -> str:
+        return f"{self.words(lanes)}({', '.join(parts)})"
+
+    def number(self, position: int) -> str:
+        return f"{NUMBERS}[{position // 4}].{COMPONENTS[position % 4]}"
+
+    def load(self, instr: Instr) -> str:
+        places = self._places(instr)
+        return places[0] if len(places) == 1 else self.join(places, instr.lanes)
+
+    def store(self, instr: Instr) -> str:
+        places, value = self._places(instr), self.name(instr.args[-1])
+        if instr.op == "store_bits":
+            return f"atomicAnd({places[0]}, {self.name(instr.args[1])}); atomicOr({places[0]}, {value});"
+        if len(places) == 1:
+            return f"{places[0]} = {value};"
+        width = instr.lanes // len(places)
+        return " ".join(f"{at} = {value}.{COMPONENTS[n * width :][:width]};" for n, at in enumerate(places))
+
+    def _places(self, instr: Instr) -> list[str]:
+        """The elements that an access covers, in the widest view that can serve it."""
+        buffer: Buffer = instr.attr.buffer
+        memory = self._memories[buffer]
+        width = max(width for width in self._views[memory] if width <= instr.lanes)
+        count = instr.lanes // width
+        first = self.name(instr.args[0]) + (f" * {count}" if count > 1 else "")
+        if buffer.space == "global":
+            start = self.number(1 + self.kernel.buffers.index(buffer))
+            first = f"{start} * {4 // width} + {first}"
+        return [f"{memory}_{width}[{first}{f' + {n}' if n else ''}]" for n in range(count)]

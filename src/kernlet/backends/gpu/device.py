@@ -1,0 +1,229 @@
+"""The part of a GPU Device that is the same for every driver."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kernlet.backends.device import Device, Launch, Region, Runner, Schedule
+from kernlet.backends.gpu.limits import Limits
+from kernlet.core.errors import DeviceError, UnsupportedError
+
+WIDEST_ACCESS = 16  # bytes
+STAGING_BYTES = 8 << 20  # larger arrays travel on their own, where one copy less matters more than one call
+_INDEX_LIMIT = 2**31 - 1  # kernels index in int32
+
+
+class Memory:
+    """One buffer of the driver's."""
+
+    _serials = itertools.count()
+
+    def __init__(self, handle: int, nbytes: int, user: GpuDevice) -> None:
+        self.handle = handle
+        self.nbytes = nbytes
+        self.user = user  # whose queue touched it last
+        self.serial = next(self._serials)  # drivers reuse handles
+
+
+class DriverLock:
+    """Held around every use of a device's driver. It may be nested."""
+
+    def __init__(self) -> None:
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        if os.getpid() != self._process:  # checked first, since the lock may have been inherited while held
+            raise DeviceError(
+                "this GPU device was opened before a fork, and its driver does not survive one: "
+                "open it only in the child, or start processes with multiprocessing's 'spawn'"
+            )
+        self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+
+class LaunchList(ABC):
+    """A Schedule's launches in the form that the driver replays fastest."""
+
+    @abstractmethod
+    def bind(self, regions: Sequence[Region], changed: set[int]) -> None:
+        """Points the launches at a Region for each slot. Only the `changed` slots differ from last time."""
+
+    @abstractmethod
+    def enqueue(self) -> None:
+        """Starts the launches in order, after the work queued so far and before any queued later."""
+
+
+def launch_numbers(launch: Launch, regions: Sequence[Region]) -> list[int]:
+    """A kernel's int32 parameters: the count of groups, each buffer's offset in 16 bytes, the sizes."""
+    offsets = [(regions[slot].offset + offset) // WIDEST_ACCESS for slot, offset in launch.buffers]
+    return [launch.tasks, *offsets, *launch.sizes]
+
+
+def _bytes(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _padded(nbytes: int) -> int:
+    return -(-nbytes // WIDEST_ACCESS) * WIDEST_ACCESS
+
+
+class GpuDevice(Device):
+    """A subclass's abstract methods are called with `lock` held."""
+
+    def __init__(self, lock: DriverLock, limits: Limits, driver: str) -> None:
+        super().__init__()
+        self.lock = lock
+        self.limits = limits.forced()
+        self._driver = driver
+
+    @abstractmethod
+    def _create(self, nbytes: int) -> Memory: ...
+
+    @abstractmethod
+    def _send(self, memory: Memory, offset: int, data: np.ndarray, wait: bool = True) -> None:
+        """Without `wait`, the data may be read until the next `_receive` returns."""
+
+    @abstractmethod
+    def _receive(self, memory: Memory, offset: int, data: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def _finish(self) -> None:
+        """Waits for the queue. Devices of the same address space call it too, without this one's lock."""
+
+    @abstractmethod
+    def _launch_list(self, module: Any, launches: list[Launch]) -> LaunchList: ...
+
+    def _host_staging(self) -> np.ndarray:
+        """STAGING_BYTES of the host memory that the driver copies fastest."""
+        return np.empty(STAGING_BYTES, np.uint8)
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.kind} {self.name} {self._driver} {self.limits}"
+
+    def allocate(self, nbytes: int) -> Memory:
+        padded = _padded(max(nbytes, 1))
+        if padded > self.limits.allocation_bytes:
+            raise UnsupportedError(
+                f"got a buffer of {nbytes} bytes, expected at most {self.limits.allocation_bytes} on {self}"
+            )
+        with self.lock:
+            return self._create(padded)
+
+    def write(self, memory: Memory, offset: int, array: np.ndarray) -> None:
+        if array.size:
+            with self.lock:
+                self._send(self._claim(memory), offset, _bytes(array))
+
+    def read(self, memory: Memory, offset: int, array: np.ndarray) -> None:
+        if array.size:
+            with self.lock:
+                self._receive(self._claim(memory), offset, _bytes(array))
+
+    def synchronize(self) -> None:
+        with self.lock:
+            self._finish()
+
+    def prepare(self, module: Any, constants: Memory, schedule: Schedule) -> Runner:
+        extents = [schedule.arena_bytes, *schedule.input_bytes, *schedule.output_bytes]
+        for launch in schedule.launches:
+            extents += [launch.tasks * launch.group_size, *map(abs, launch.sizes)]
+        if max(extents) > _INDEX_LIMIT:
+            raise UnsupportedError(
+                f"got work on {max(extents)} bytes or elements, expected at most {_INDEX_LIMIT} on {self}"
+            )
+        with self.lock:
+            return _Run(self, self._launch_list(module, schedule.launches), constants, schedule)
+
+    def _claim(self, memory: Memory) -> Memory:
+        """Queues of one context share memory, but nothing orders their work."""
+        if memory.user is not self:
+            memory.user._finish()
+            memory.user = self
+        return memory
+
+    @cached_property
+    def _staging(self) -> tuple[np.ndarray, Memory]:
+        """Small arrays travel together, between the same places of these two."""
+        return self._host_staging(), self.allocate(min(STAGING_BYTES, self.limits.allocation_bytes & -256))
+
+
+class _Run:
+    """A Runner. It keeps no operand and no arena alive between calls."""
+
+    def __init__(
+        self, device: GpuDevice, launches: LaunchList, constants: Memory, schedule: Schedule
+    ) -> None:
+        self._device = device
+        self._launches = launches
+        self._constants = Region(constants)
+        self._arena_bytes = schedule.arena_bytes
+        self._input_count = len(schedule.input_bytes)
+        self._bound: set[tuple[int, int, int]] = set()  # slot, serial and offset
+
+    def __call__(self, operands: tuple[Any, ...]) -> None:
+        device = self._device
+        with device.lock:
+            # The arena goes back while kernels still use it: only this queue's later work can borrow it.
+            arena = device.pool.borrow(self._arena_bytes) if self._arena_bytes else None
+            try:
+                self._run(Region(arena.memory) if arena else self._constants, operands)
+            finally:
+                if arena:
+                    device.pool.give_back(arena)
+
+    def _run(self, arena: Region, operands: tuple[Any, ...]) -> None:
+        device = self._device
+        regions = [self._constants, arena]
+        staged: tuple[list[tuple[int, np.ndarray]], ...] = ([], [])  # inputs and outputs, with their offsets
+        large_outputs = []
+        end = 0
+        for position, operand in enumerate(operands):
+            if isinstance(operand, Region):
+                regions.append(operand)
+                continue
+            is_output = position >= self._input_count
+            host, staging = device._staging
+            if end + operand.nbytes <= staging.nbytes:
+                regions.append(Region(staging, end))
+                staged[is_output].append((end, _bytes(operand)))
+                end += -(-operand.nbytes // 256) * 256  # whole cache lines
+            elif is_output:
+                regions.append(Region(device.allocate(operand.nbytes)))
+                large_outputs.append((regions[-1].memory, operand))
+            else:
+                regions.append(Region(device.upload(operand)))
+
+        self._bind(regions)
+        inputs, outputs = ([(at, data) for at, data in arrays if data.size] for arrays in staged)
+        for at, data in inputs:
+            host[at : at + data.size] = data
+        if inputs:
+            device._send(staging, 0, host[: outputs[0][0] if outputs else end], wait=not outputs)
+        self._launches.enqueue()
+        if outputs:
+            device._receive(staging, outputs[0][0], host[outputs[0][0] : end])
+        for at, data in outputs:
+            data[:] = host[at : at + data.size]
+        for memory, array in large_outputs:
+            device.read(memory, 0, array)
+
+    def _bind(self, regions: list[Region]) -> None:
+        claim = self._device._claim
+        wanted = {(slot, claim(memory).serial, offset) for slot, (memory, offset) in enumerate(regions)}
+        if wanted != self._bound:
+            changed = {slot for slot, _, _ in wanted - self._bound}
+            self._bound = set()  # in case binding is interrupted
+            self._launches.bind(regions, changed)
+            self._bound = wanted

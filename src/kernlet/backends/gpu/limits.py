@@ -1,0 +1,29 @@
+"""KERNLET_GPU_LIMITS makes a GPU look smaller than it is, so that tests reach what small ones do."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from kernlet.core.errors import ValidationError
+
+
+class Limits(NamedTuple):
+    group_size: int
+    shared_bytes: int
+    allocations: int  # that one kernel may use
+    allocation_bytes: int
+    extensions: int = 1  # 0 keeps generated code to plain OpenCL C 1.2 and GLSL ES 3.10
+
+    def forced(self) -> Limits:
+        """These limits, lowered as in KERNLET_GPU_LIMITS=group_size=32,allocations=4."""
+        limits = self._asdict()
+        for setting in filter(None, os.environ.get("KERNLET_GPU_LIMITS", "").split(",")):
+            name, _, value = setting.strip().partition("=")
+            if name not in limits or not value.isdecimal() or (int(value) == 0 and name != "extensions"):
+                raise ValidationError(
+                    f"got {setting!r} in KERNLET_GPU_LIMITS, expected name=number with a positive number "
+                    f"(or extensions=0) and a name among {', '.join(limits)}"
+                )
+            limits[name] = min(limits[name], int(value))
+        return Limits(**limits)

@@ -1,0 +1,5 @@
+"""OpenCL 1.2 and later."""
+
+from kernlet.backends.opencl.device import adopt, discover
+
+__all__ = ["adopt", "discover"]

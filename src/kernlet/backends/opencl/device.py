@@ -1,0 +1,212 @@
+"""An OpenCL device with one command queue, its own or the caller's."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_size_t, c_void_p
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kernlet.backends.device import Device, Launch
+from kernlet.backends.gpu.device import STAGING_BYTES, WIDEST_ACCESS, DriverLock, GpuDevice, Memory
+from kernlet.backends.gpu.library import release_with
+from kernlet.backends.gpu.limits import Limits
+from kernlet.core.errors import DeviceError
+from kernlet.ir.target import Target
+
+_ADVICE = (
+    "install your GPU's OpenCL driver (Mesa's Rusticl also needs RUSTICL_ENABLE set), "
+    "or PoCL to run on the CPU (Debian's pocl-opencl-icd)"
+)
+
+try:
+    import pyopencl
+
+    from kernlet.backends.opencl.api import check, cl, create
+    from kernlet.backends.opencl.features import features
+    from kernlet.backends.opencl.launches import KERNEL_NAME, KernelList, Program, Queue, kernel_name
+except (ImportError, OSError, AttributeError) as error:
+    raise DeviceError(f"OpenCL 1.2 could not be loaded ({error}): install pyopencl, and {_ADVICE}") from error
+
+if TYPE_CHECKING:
+    from kernlet.ir.nodes import Kernel
+
+
+class OpenCLDevice(GpuDevice):
+    kind = "opencl"
+
+    def __init__(self, device: pyopencl.Device, queue: pyopencl.CommandQueue | None = None) -> None:
+        # Most drivers allow a kernel with many registers less than the device's largest group. NVIDIA's
+        # fits the registers to the group instead.
+        largest_group = 1024 if "cl_nv_device_attribute_query" in device.extensions else 256
+        limits = Limits(
+            group_size=min(device.max_work_group_size, device.max_work_item_sizes[0], largest_group),
+            shared_bytes=min(device.local_mem_size, 64 << 10),
+            allocations=64,  # with offsets and sizes, within the 1024 bytes of arguments that are promised
+            allocation_bytes=device.max_mem_alloc_size,
+        )
+        driver = f"{device.platform.version} {device.driver_version} {device.max_compute_units} units"
+        super().__init__(DriverLock(), limits, driver)
+        self.name = device.name.strip()
+        self.is_gpu = bool(device.type & pyopencl.device_type.GPU)
+        self._device = device
+        self._given_queue = queue
+        self._features = features(device, bool(self.limits.extensions))
+
+    @cached_property
+    def target(self) -> Target:
+        return Target(
+            work_groups=True,
+            vector_bytes=WIDEST_ACCESS,
+            intrinsics=frozenset(self._features.intrinsics),
+            has_float64=self._features.has_float64,
+            compute_units=self._device.max_compute_units,
+            max_group_size=self.limits.group_size,
+            shared_bytes=self.limits.shared_bytes,
+            max_allocations=self.limits.allocations,
+        )
+
+    @property
+    def queue(self) -> pyopencl.CommandQueue:
+        """Made on first use, since a context can take seconds and hundreds of megabytes."""
+        with self.lock:
+            if self._given_queue is None:
+                try:
+                    self._given_queue = pyopencl.CommandQueue(pyopencl.Context([self._device]))
+                except pyopencl.Error as error:
+                    raise DeviceError(f"OpenCL failed to open {self.name}: {error}") from error
+                _by_queue[self._given_queue.int_ptr] = self
+            return self._given_queue
+
+    @cached_property
+    def address_space(self) -> int:
+        """The handle of the context."""
+        return self.queue.context.int_ptr
+
+    @cached_property
+    def _queue(self) -> Queue:
+        queue = self.queue
+        unordered = queue.properties & pyopencl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+        # A driver that is still working when the interpreter exits can crash it.
+        release_with(self, queue.finish, at_exit=True)
+        return Queue(queue.int_ptr, in_order=not unordered)
+
+    def generate(self, kernel: Kernel) -> str:
+        from kernlet.backends.opencl.dialect import generate
+
+        return generate(kernel, self.target, self._features)
+
+    def compile(self, sources: Sequence[str]) -> bytes:
+        if not sources:
+            return b""
+        named = [source.replace(KERNEL_NAME, kernel_name(n)) for n, source in enumerate(sources)]
+        text = c_char_p("\n".join([self._features.prelude, *named]).encode())
+        built = self._build(cl.clCreateProgramWithSource, 1, byref(text), None)
+        program = pyopencl.Program.from_int_ptr(built.handle)
+        try:
+            return bytes(program.binaries[program.devices.index(self._device)])
+        except pyopencl.Error as error:
+            raise DeviceError(f"OpenCL failed to give a program's binary: {error}") from error
+
+    def load(self, code: bytes) -> Program | None:
+        if not code:
+            return None
+        device, size = c_void_p(self._device.int_ptr), c_size_t(len(code))
+        binary = c_char_p(bytes(code))
+        return self._build(cl.clCreateProgramWithBinary, 1, byref(device), byref(size), byref(binary), None)
+
+    def _build(self, make: Any, *args: Any) -> Program:
+        with self.lock:
+            program = Program(create(make, self.address_space, *args, doing="read a program"))
+        # Building is slow and thread-safe, so other threads go on running.
+        device, options = c_void_p(self._device.int_ptr), self._features.options.encode()
+        if status := cl.clBuildProgram(program.handle, 1, byref(device), options, None, None):
+            failed = pyopencl.Program.from_int_ptr(program.handle)
+            log = failed.get_build_info(self._device, pyopencl.program_build_info.LOG)
+            check(status, f"build a program for {self.name} ({log.strip()})")
+        return program
+
+    def _create(self, nbytes: int) -> Memory:
+        flags, doing = pyopencl.mem_flags.READ_WRITE, f"allocate {nbytes} bytes"
+        handle = create(cl.clCreateBuffer, self.address_space, flags, nbytes, None, doing=doing)
+        memory = Memory(handle, nbytes, self)
+        release_with(memory, cl.clReleaseMemObject, handle)  # the driver keeps it until queued work is done
+        return memory
+
+    def _host_staging(self) -> np.ndarray:
+        """A mapped buffer, which drivers pin."""
+        queue, access = self._queue.handle, pyopencl.map_flags.READ | pyopencl.map_flags.WRITE
+        flags = pyopencl.mem_flags.ALLOC_HOST_PTR
+        handle = create(cl.clCreateBuffer, self.address_space, flags, STAGING_BYTES, None, doing="pin memory")
+        whole = (queue, handle, True, access, 0, STAGING_BYTES, 0, None, None)
+        address = create(cl.clEnqueueMapBuffer, *whole, doing="map memory")
+        release_with(self, _unmap_and_release, self.queue, handle, address)
+        return np.frombuffer((ctypes.c_uint8 * STAGING_BYTES).from_address(address), np.uint8)
+
+    def _send(self, memory: Memory, offset: int, data: np.ndarray, wait: bool = True) -> None:
+        self._transfer(cl.clEnqueueWriteBuffer, memory, offset, data, wait)
+
+    def _receive(self, memory: Memory, offset: int, data: np.ndarray) -> None:
+        self._transfer(cl.clEnqueueReadBuffer, memory, offset, data, wait=True)
+
+    def _transfer(self, function: Any, memory: Memory, offset: int, data: np.ndarray, wait: bool) -> None:
+        queue = self._queue
+        queue.fence()
+        status = function(
+            queue.handle, memory.handle, wait, offset, data.size, data.ctypes.data, 0, None, None
+        )
+        check(status, "copy memory")
+        queue.fence()
+
+    def _finish(self) -> None:
+        check(cl.clFinish(self._queue.handle), "finish its work")
+
+    def _launch_list(self, module: Program, launches: list[Launch]) -> KernelList:
+        return KernelList(self._queue, module, launches)
+
+
+def _unmap_and_release(queue: pyopencl.CommandQueue, handle: int, address: int) -> None:
+    cl.clEnqueueUnmapMemObject(queue.int_ptr, handle, address, 0, None, None)
+    cl.clReleaseMemObject(handle)
+
+
+_by_queue: weakref.WeakValueDictionary[int, OpenCLDevice] = weakref.WeakValueDictionary()
+_adopting = threading.Lock()
+
+
+def adopt(queue: pyopencl.CommandQueue) -> Device:
+    """The Device whose work goes to the caller's queue."""
+    with _adopting:
+        device = _by_queue.get(queue.int_ptr)
+        if device is None:
+            device = _by_queue[queue.int_ptr] = OpenCLDevice(queue.device, queue)
+        return device
+
+
+def discover() -> list[Device]:
+    found: list[Device] = []
+    problems = []
+    try:
+        platforms = pyopencl.get_platforms()
+    except pyopencl.Error as error:
+        platforms, problems = [], [str(error)]
+    for platform in platforms:
+        try:
+            found += [OpenCLDevice(device) for device in platform.get_devices() if _is_usable(device)]
+        except pyopencl.Error as error:
+            problems.append(f"{platform.name}: {error}")
+    if not found:
+        raise DeviceError(
+            f"found no OpenCL 1.2 device ({'; '.join(problems) or 'none is listed'}): {_ADVICE}"
+        )
+    return found
+
+
+def _is_usable(device: pyopencl.Device) -> bool:
+    too_old = device.version.startswith(("OpenCL 1.0", "OpenCL 1.1"))
+    return bool(device.available and device.compiler_available and device.endian_little and not too_old)

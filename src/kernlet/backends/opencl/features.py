@@ -1,0 +1,76 @@
+"""What an OpenCL device offers beyond plain arithmetic, and how OpenCL C spells it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import pyopencl
+
+_BASE = """\
+#pragma OPENCL FP_CONTRACT OFF
+typedef uint __attribute__((may_alias)) any_uint;
+typedef uint2 __attribute__((may_alias)) any_uint2;
+typedef uint4 __attribute__((may_alias)) any_uint4;
+typedef ushort __attribute__((may_alias)) any_ushort;
+typedef ulong __attribute__((may_alias)) any_ulong;
+float widen_float16(uint bits) { any_ushort h = (ushort)bits; return vload_half(0, (const half*)&h); }
+uint round_to_float16(float x) { any_ushort h; vstore_half_rte(x, 0, (half*)&h); return h; }
+"""
+_BASE_INTRINSICS = {
+    "widen_float16": "widen_float16({0})",
+    "round_to_float16": "round_to_float16({0})",
+    "round_to_int": "convert_int_rte({0})",
+    "add_saturating": "add_sat({0}, {1})",
+    "subtract_saturating": "sub_sat({0}, {1})",
+}
+_BYTES = {"s": ("int8", "char4"), "u": ("uint8", "uchar4")}
+
+
+class Features(NamedTuple):
+    prelude: str  # starts a program
+    options: str
+    intrinsics: dict[str, str]  # with their templates for the printer
+    has_float64: bool
+    has_fma: bool  # without the instruction, fma() is emulated slowly
+
+
+def features(device: pyopencl.Device, use_extensions: bool) -> Features:
+    extensions = set(device.extensions.split()) if use_extensions else set()
+    prelude, intrinsics = _BASE, dict(_BASE_INTRINSICS)
+    for extension in sorted(extensions & {"cl_khr_fp64", "cl_arm_integer_dot_product_int8"}):
+        prelude += f"#pragma OPENCL EXTENSION {extension} : enable\n"
+    for left, (left_type, _) in _BYTES.items():
+        for right, (right_type, _) in _BYTES.items():
+            if body := _dot(device, extensions, left, right):
+                name = f"dot_{left_type}_{right_type}"
+                prelude += f"int {name}(int total, int a, int b) {{\n{body}\n}}\n"
+                intrinsics[name] = name + "({0}, {1}, {2})"
+    config, flags = device.single_fp_config, pyopencl.device_fp_config
+    options = "-cl-fp32-correctly-rounded-divide-sqrt" if config & flags.CORRECTLY_ROUNDED_DIVIDE_SQRT else ""
+    return Features(
+        prelude, f"-w {options}", intrinsics, "cl_khr_fp64" in extensions, bool(config & flags.FMA)
+    )
+
+
+def _dot(device: pyopencl.Device, extensions: set[str], left: str, right: str) -> str | None:
+    """The body of a 4-way dot product of signed ("s") or unsigned ("u") bytes."""
+    a, b = f"as_{_BYTES[left][1]}(a)", f"as_{_BYTES[right][1]}(b)"
+    if "cl_nv_device_attribute_query" in extensions and (
+        (device.compute_capability_major_nv, device.compute_capability_minor_nv) >= (6, 1)
+    ):
+        instruction = f"dp4a.{left}32.{right}32 %0, %1, %2, %0;"
+        return f'asm("{instruction}" : "+r"(total) : "r"(a), "r"(b)); return total;'
+    if "cl_khr_integer_dot_product" in extensions:
+        # A device may list the extension and yet hide its functions from OpenCL C 1.2.
+        function = f"dot_4x8packed_{left}{right}_{'uint' if left == right == 'u' else 'int'}"
+        return (
+            "#ifdef __opencl_c_integer_dot_product_input_4x8bit_packed\n"
+            f"return as_int(as_uint(total) + as_uint({function}(as_uint(a), as_uint(b))));\n"
+            "#else\n"
+            f"int4 p = convert_int4({a}) * convert_int4({b});\n"
+            "return as_int(as_uint(total) + as_uint(p.x + p.y + p.z + p.w));\n"
+            "#endif"
+        )
+    if "cl_arm_integer_dot_product_int8" in extensions and left == right:
+        return f"return as_int(as_uint(total) + as_uint(arm_dot({a}, {b})));"
+    return None

@@ -1,0 +1,1 @@
+"""What a target lacks is rewritten in terms of what it has."""

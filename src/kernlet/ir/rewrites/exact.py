@@ -1,0 +1,72 @@
+"""Pins down arithmetic that shading languages leave loose. Both rewrites follow `WidenNarrowIntegers`."""
+
+from __future__ import annotations
+
+import math
+
+from kernlet.core import dtypes as dt
+from kernlet.ir.builder import number
+from kernlet.ir.intrinsics import is_nan
+from kernlet.ir.nodes import Instr
+from kernlet.ir.rewrites.replay import COMPARISONS, Rewrite
+
+
+class DivideExactly(Rewrite):
+    """For targets whose integer division is undefined below zero, and float division a few ulps off."""
+
+    def concerns(self, instr: Instr) -> bool:
+        return instr.op in ("div", "rem") and (instr.dtype.is_signed or instr.dtype is dt.float32)
+
+    def replace(self, instr: Instr, *args: Instr) -> Instr:
+        x, y = args
+        if instr.dtype.is_float:
+            return self._rounded_quotient(x, y)
+        b, unsigned = self.b, dt.integer(x.dtype.size, signed=False)
+        magnitudes = [b.select(value < 0, 0 - value, value).cast(unsigned) for value in args]
+        result = b.binary(instr.op, *magnitudes).cast(x.dtype)
+        return b.select((x ^ y if instr.op == "div" else x) < 0, -result, result)
+
+    def _rounded_quotient(self, x: Instr, y: Instr) -> Instr:
+        """Corrects an estimate by its residual, in integers, since the target's fma need not be fused."""
+        b = self.b
+        if number(y) is not None and abs(math.frexp(y.attr)[0]) == 0.5:
+            return x / y
+        x_bits, y_bits = x.bitcast(dt.int32), y.bitcast(dt.int32)
+        x_exponent, y_exponent = (x_bits >> 23) & 255, (y_bits >> 23) & 255
+        dividend, divisor = (x_bits & 0x7FFFFF) | 0x800000, (y_bits & 0x7FFFFF) | 0x800000
+        doubled = (dividend < divisor).cast(dt.int32)
+        dividend = dividend << doubled  # now the quotient is in [1, 2)
+
+        reciprocal = 1.0 / divisor.cast(dt.float32)
+        significand = (dividend.cast(dt.float32) * (reciprocal * 2.0**23)).cast(dt.int32)
+        residual = (dividend << 23) - significand * divisor  # both terms wrap, but their difference is small
+        steps = b.unary("floor", residual.cast(dt.float32) * reciprocal).cast(dt.int32)
+        round_up = (residual - steps * divisor) * 2 > divisor  # a quotient is never a tie
+        significand = significand + steps + round_up.cast(dt.int32)
+
+        exponent = x_exponent - y_exponent + 127 - doubled
+        bits = ((exponent - 1) << 23) + significand | (x_bits ^ y_bits) & dt.int32.lowest
+        all_normal = _is_normal(x_exponent) & _is_normal(y_exponent) & _is_normal(exponent)
+        return b.select(all_normal, bits.bitcast(dt.float32), x / y)
+
+
+def _is_normal(exponent: Instr) -> Instr:
+    return (exponent - 1).cast(dt.uint32) < 254
+
+
+class CompareNaNByBits(Rewrite):
+    """For compilers that cannot be told to expect a NaN."""
+
+    def concerns(self, instr: Instr) -> bool:
+        return (instr.op in COMPARISONS or instr.op in ("min", "max")) and instr.args[0].dtype.is_float
+
+    def replace(self, instr: Instr, *args: Instr) -> Instr:
+        x, y = args
+        unordered = self._is_nan(x) | self._is_nan(y)
+        if instr.op in ("min", "max"):
+            return self.b.select((x < y if instr.op == "min" else x > y) & ~unordered, x, y)
+        compared = self.copy(instr, x, y)
+        return compared | unordered if instr.op == "ne" else compared & ~unordered
+
+    def _is_nan(self, x: Instr) -> Instr:
+        return is_nan(x) if number(x) is None else self.b.const(math.isnan(x.attr), dt.bool_)
