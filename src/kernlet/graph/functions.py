@@ -27,6 +27,12 @@ def _divide_sizes(a: sizes.Size, b: sizes.Size) -> sizes.Size:
     return sign * (sizes.maximum(a, -a) // sizes.maximum(b, -b))
 
 
+def _power(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if a.dtype.kind != "i":
+        return np.power(a, b)
+    return np.where((b < 0) & (np.abs(a) != 1), 0, np.power(a, np.where(b < 0, b & 1, b)))
+
+
 def _saturating(sign: int) -> Callable[..., Any]:
     def function(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         limits = np.iinfo(a.dtype)
@@ -79,7 +85,16 @@ FUNCTIONS: dict[str, Function] = {
     "sqrt": Function(np.sqrt, cost=6),
     "exp": Function(np.exp, cost=14),
     "log": Function(np.log, cost=20),
-    "power": Function(np.power, cost=45),
+    "expm1": Function(np.expm1, cost=24),
+    "log1p": Function(np.log1p, cost=24),
+    "power": Function(_power, cost=90),  # integers wrap, and a negative power truncates
+    # Faster and less exact, for a base that is normal and positive, infinite or NaN, and an exponent not 0.
+    "positive_power": Function(np.power, cost=28),
+    "sin": Function(np.sin, cost=100),
+    "cos": Function(np.cos, cost=100),
+    "atan2": Function(np.arctan2, cost=35),
+    "copysign": Function(np.copysign),
+    "ratio": Function(np.true_divide, cost=8),  # an int64 over a positive int64, to float64, on any target
     "tanh": Function(np.tanh, cost=18),
     "erf": Function(np.vectorize(math.erf, otypes=[np.float64]), cost=20),
     # A float32, a float32 scale and a zero point of the result's type. NaN gives the lowest value.

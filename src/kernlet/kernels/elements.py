@@ -93,6 +93,12 @@ def _fmod(a: Instr, divisor: Instr) -> Instr:
     )
 
 
+def _ratio(a: Instr, divisor: Instr) -> Instr:
+    if a.builder.target.has_float64:
+        return a.cast(dt.float64) / divisor.cast(dt.float64)
+    return math.ratio_bits(a, divisor)
+
+
 def _abs(x: Instr) -> Instr:
     if x.dtype.is_float:
         return x.builder.unary("abs", x)
@@ -156,7 +162,15 @@ _FUNCTIONS: dict[str, Callable[..., Instr]] = {
     "sqrt": lambda x: x.builder.unary("sqrt", x),
     "exp": math.exp,
     "log": math.log,
+    "expm1": math.expm1,
+    "log1p": math.log1p,
     "power": math.power,
+    "positive_power": math.positive_power,
+    "sin": math.sin,
+    "cos": math.cos,
+    "atan2": math.atan2,
+    "copysign": math.copysign,
+    "ratio": _ratio,
     "tanh": math.tanh,
     "erf": math.erf,
     "quantize": _quantize,
