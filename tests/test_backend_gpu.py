@@ -187,8 +187,9 @@ def test_a_warm_load_needs_no_generator_and_a_fork_is_refused(spec, tmp_path):
             try:
                 runner((x, x))
             except DeviceError as error:
-                print("fork" in str(error))
-            sys.exit()
+                print("fork" in str(error), flush=True)
+            del runner, module
+            os._exit(0)  # as multiprocessing does: a driver's own exit handlers may not expect a fork
         status = os.wait()[1]
         runner((x, x))
         print(status, x)
@@ -256,3 +257,22 @@ def test_a_refused_binary_falls_back_on_the_source(spec):
         0, 1, kernel.group_size, 1, ((CONSTANTS, 0), (FIRST_OPERAND, 0), (FIRST_OPERAND + 1, 0)), (1,)
     )
     assert call(device.prepare(module, device.upload(x), Schedule([once], 0, (4,), (4,), 1)), x) == 42
+
+
+@pytest.mark.parametrize("spec", GLES)
+def test_a_display_opens_without_device_enumeration(spec):
+    code = """
+        from kernlet.backends.gles import discover, displays
+        displays._enumerated_devices = list
+        print(discover()[0].kind)
+    """
+    assert run_python(code).split() == ["gles"]
+
+
+@pytest.mark.parametrize("spec", GPUS)
+def test_no_home_folder_is_needed(spec):
+    code = f"""
+        from test_backend_gpu import add_111, call, np, registry
+        print(call(add_111(registry.device({spec!r}), 1), np.zeros(1, np.int32)))
+    """
+    assert run_python(code, HOME=os.devnull, XDG_CACHE_HOME=os.devnull).split() == ["[111]"]

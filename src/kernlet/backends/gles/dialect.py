@@ -12,21 +12,25 @@ from kernlet.ir.nodes import Buffer, Instr, Kernel
 from kernlet.ir.rewrites.exact import CompareNaNByBits, DivideExactly
 from kernlet.ir.rewrites.int64 import SplitLongIntegers
 from kernlet.ir.rewrites.narrow import WidenNarrowIntegers
-from kernlet.ir.rewrites.replay import COMPARISONS, LOADS, STORES, Rewrite, lower
+from kernlet.ir.rewrites.replay import LOADS, STORES, lower
 from kernlet.ir.rewrites.scalars import SplitVectors
 from kernlet.ir.rewrites.words import AccessWords
 from kernlet.ir.target import Target
 
 _TYPES = {dt.bool_: "bool", dt.int32: "int", dt.uint32: "uint", dt.float32: "float"}
+_REWRITES = (
+    SplitVectors,
+    AccessWords,
+    WidenNarrowIntegers,
+    DivideExactly,
+    CompareNaNByBits,
+    SplitLongIntegers,
+)
 
 
 def generate(kernel: Kernel, target: Target, shader5: str | None) -> str:
     """`shader5` names the extension that offers `precise` and `fma`, if there is one."""
-    rewrites: list[type[Rewrite]] = [SplitVectors, AccessWords, WidenNarrowIntegers, DivideExactly]
-    if not shader5:
-        rewrites.append(CompareNaNByBits)
-    kernel = lower(kernel, target, [*rewrites, SplitLongIntegers])
-    return _GLSL(kernel, target.max_allocations, shader5).source()
+    return _GLSL(lower(kernel, target, _REWRITES), target.max_allocations, shader5).source()
 
 
 class _GLSL(Printer):
@@ -104,8 +108,7 @@ class _GLSL(Printer):
         )
 
     def declaration(self, instr: Instr) -> str:
-        on_floats = instr.dtype.is_float or (instr.op in COMPARISONS and instr.args[0].dtype.is_float)
-        return ("precise " if self._shader5 and on_floats else "") + super().declaration(instr)
+        return ("precise " if self._shader5 and instr.dtype.is_float else "") + super().declaration(instr)
 
     def cast(self, text: str, dtype: dt.DType) -> str:
         return f"{self.type(dtype)}({text})"

@@ -32,7 +32,7 @@ def _extension(name: str, *signature: Any) -> Any:
     return ctypes.CFUNCTYPE(*signature)(egl.eglGetProcAddress(name.encode()))
 
 
-def _enumerated_devices() -> list[int]:
+def _enumerated_devices() -> list[int | None]:
     devices, count = (c_void_p * 64)(), c_int()
     _extension("eglQueryDevicesEXT", c_uint, c_int, c_void_p, c_void_p)(len(devices), devices, byref(count))
     return devices[: count.value]

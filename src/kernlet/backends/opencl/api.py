@@ -45,7 +45,8 @@ cl = bind("OpenCL" if sys.platform == "win32" else str(pyopencl._cl.__file__), _
 
 def check(status: int, doing: str) -> None:
     if status:
-        raise DeviceError(f"OpenCL failed to {doing}: {pyopencl.status_code.to_string(status, 'error %d')}")
+        codes: Any = pyopencl.status_code
+        raise DeviceError(f"OpenCL failed to {doing}: {codes.to_string(status, 'error %d')}")
 
 
 def create(function: Any, *args: Any, doing: str) -> int:

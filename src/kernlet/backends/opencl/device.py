@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from kernlet.backends.device import Device, Launch
 from kernlet.backends.gpu.device import STAGING_BYTES, WIDEST_ACCESS, DriverLock, GpuDevice, Memory
 from kernlet.backends.gpu.library import release_with
 from kernlet.backends.gpu.limits import Limits
+from kernlet.backends.opencl.pocl import usable_cache_folder
 from kernlet.core.errors import DeviceError
 from kernlet.ir.target import Target
 
@@ -74,6 +76,8 @@ class OpenCLDevice(GpuDevice):
     @property
     def queue(self) -> pyopencl.CommandQueue:
         """Made on first use, since a context can take seconds and hundreds of megabytes."""
+        if self._given_queue is not None:  # without the lock, since other devices wait for this queue
+            return self._given_queue
         with self.lock:
             if self._given_queue is None:
                 try:
@@ -146,7 +150,7 @@ class OpenCLDevice(GpuDevice):
         whole = (queue, handle, True, access, 0, STAGING_BYTES, 0, None, None)
         address = create(cl.clEnqueueMapBuffer, *whole, doing="map memory")
         release_with(self, _unmap_and_release, self.queue, handle, address)
-        return np.frombuffer((ctypes.c_uint8 * STAGING_BYTES).from_address(address), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * STAGING_BYTES).from_address(address))
 
     def _send(self, memory: Memory, offset: int, data: np.ndarray, wait: bool = True) -> None:
         self._transfer(cl.clEnqueueWriteBuffer, memory, offset, data, wait)
@@ -179,6 +183,16 @@ _by_queue: weakref.WeakValueDictionary[int, OpenCLDevice] = weakref.WeakValueDic
 _adopting = threading.Lock()
 
 
+def _abandon_queues() -> None:
+    """A forked child keeps them for ever: releasing one would call a driver that has lost its threads."""
+    for device in list(_by_queue.values()):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(device.queue))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_queues)
+
+
 def adopt(queue: pyopencl.CommandQueue) -> Device:
     """The Device whose work goes to the caller's queue."""
     with _adopting:
@@ -188,6 +202,7 @@ def adopt(queue: pyopencl.CommandQueue) -> Device:
         return device
 
 
+@usable_cache_folder()
 def discover() -> list[Device]:
     found: list[Device] = []
     problems = []

@@ -55,7 +55,7 @@ def _is_normal(exponent: Instr) -> Instr:
 
 
 class CompareNaNByBits(Rewrite):
-    """For compilers that cannot be told to expect a NaN."""
+    """Shader compilers need not expect a NaN: NVIDIA's turns !(a < b) into a >= b, even if `precise`."""
 
     def concerns(self, instr: Instr) -> bool:
         return (instr.op in COMPARISONS or instr.op in ("min", "max")) and instr.args[0].dtype.is_float
