@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Sequence
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,6 +32,18 @@ def whole(name: str, number: Any, least: int | None = None) -> int:
     require(hasattr(number, "__index__"), "got {}={!r}, expected a whole number", name, number)
     require(least is None or bool(number >= least), "got {}={}, expected at least {}", name, number, least)
     return operator.index(number)
+
+
+def number(name: str, given: Any) -> float:
+    require(isinstance(given, Real), "got {}={!r}, expected a number", name, given)
+    return float(given)
+
+
+def flag(name: str, given: Any) -> bool:
+    require(
+        isinstance(given, int | np.bool_) and given in (0, 1), "got {}={!r}, expected a bool", name, given
+    )
+    return bool(given)
 
 
 def size(name: str, number: Any) -> Size:
