@@ -1,0 +1,101 @@
+"""The primitives that depend on the order of elements: scan, sort and scatter.
+
+Each is a short chain of nodes whose work-items are independent and whose loops are short, so that one
+skeleton for each node serves CPUs and GPUs.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from kernlet.core import dtypes as dt
+from kernlet.core import sizes
+from kernlet.core.sizes import Size
+from kernlet.graph import primitives as p
+from kernlet.graph.value import Value
+
+_SCAN_BLOCK = 1024
+_MOST_SCAN_BLOCKS = 16384
+_FIRST_WAYS, _WAYS = 8, 4  # runs that one pass merges: more of them mean fewer launches but more searching
+_PASSES, _MOST_WAYS = 8, 15  # for a length known only at run time; 15**8 exceeds any int32
+
+
+def scan(x: Value) -> Value:
+    """The running sums along the middle axis of x[outer, length, inner]."""
+    outer, length, inner = x.shape
+    block = sizes.maximum(sizes.ceil_div(length, _MOST_SCAN_BLOCKS), _SCAN_BLOCK)
+    partial = Value("scan", (x,), x.shape, x.dtype, {"block": block})  # starts afresh in each block
+    if sizes.at_most(length, block):
+        return partial
+    blocks = sizes.ceil_div(length, block)
+    totals = p.gather(partial, [0, p.iota(blocks, 1, 3) * block + (block - 1), 2], (outer, blocks, inner))
+    totals = Value("scan", (totals,), totals.shape, x.dtype, {"block": _MOST_SCAN_BLOCKS})
+    previous = p.iota(length, 1, 3) / block - 1
+    return p.where(previous < 0, partial, partial + p.gather(totals, [0, previous, 2], x.shape))
+
+
+def _merge_ways(length: Size) -> list[Size]:
+    """How many sorted runs each pass joins, so that the last leaves one."""
+    if not isinstance(length, int):
+        needed = [sizes.less((ways - 1) ** _PASSES, length) * ways for ways in range(2, _MOST_WAYS + 1)]
+        return [sizes.maximum(functools.reduce(sizes.maximum, needed), 2)] * _PASSES
+    passes: list[int] = [_FIRST_WAYS]
+    while math.prod(passes) < length:
+        passes.append(_WAYS)
+    return [*passes]
+
+
+def sort(keys: Value, count: Size, descending: bool = False) -> Value:
+    """For each row of keys[rows, length], the int32 positions of its first `count` elements once sorted.
+
+    Equal keys keep their order, and NaN is the largest.
+    """
+    rows, length = keys.shape
+    if descending and isinstance(length, int) and isinstance(count, int) and 0 < 64 * count <= length:
+        return _largest_of_many(keys, count, length)
+    order = p.expand(p.iota(length, 1, 2), keys.shape)
+    run: Size = 1
+    passes = _merge_ways(length)
+    for number, ways in enumerate(passes, 1):
+        # Only the first `count` entries of each merged run are written, or read by the next pass.
+        merged = sizes.minimum(run * ways, sizes.maximum(length, 1))
+        attrs = {"run": run, "merged": merged, "count": count, "descending": descending}
+        shape = (rows, count if number == len(passes) else length)
+        order, run = Value("merge", (keys, order), shape, dt.int32, attrs), merged
+    return order
+
+
+def _largest_of_many(keys: Value, count: int, length: int) -> Value:
+    """The largest keys lie in the chunks that have the largest maxima, so only those need sorting."""
+    rows, width = keys.shape[0], math.isqrt(length // count)
+    chunks = -(-length // width)
+    padded = p.pad(keys, [(0, 0), (0, chunks * width - length)], p.literal(keys.dtype.lowest, keys.dtype))
+    maxima = p.reshape(p.reduce("max", p.reshape(padded, (rows, chunks, width)), [2]), (rows, chunks))
+    best = sort(maxima, count, descending=True)
+    best = _picked(best, sort(best, count))  # back in the order of their positions, which decides ties
+    candidates = p.reshape(p.reshape(best, (rows, count, 1)) * width + p.iota(width), (rows, count * width))
+    return _picked(candidates, sort(_picked(padded, candidates), count, descending=True))
+
+
+def _picked(x: Value, positions: Value) -> Value:
+    return p.gather(x, [0, positions], positions.shape)
+
+
+def scatter(x: Value, targets: Value, updates: Value, function: str | None = None) -> Value:
+    """x[rows, width], with each row of `updates` in turn written to the row that int32 `targets` names.
+
+    `function` combines an update with what is there. Targets outside x are skipped. Sorting the targets
+    lets each row find its own updates, so no two workers write to one place.
+    """
+    rows, (count,) = x.shape[0], targets.shape
+    if count == 0:
+        return x
+    order = p.reshape(sort(p.reshape(targets, (1, count)), count), (count,))
+    # For each number up to `rows`, how many of the sorted targets are below it.
+    bounds = Value("search", (p.gather(targets, [order], (count,)),), (rows + 1,), dt.int32)
+    if function is not None:
+        return Value("scatter", (x, updates, order, bounds), x.shape, x.dtype, {"function": function})
+    first, end = (p.reshape(p.slice_axis(bounds, 0, start, rows), (rows, 1)) for start in (0, 1))
+    last = p.gather(order, [end - 1], (rows, 1))
+    return p.where(first < end, p.gather(updates, [last, 1], x.shape), x)
