@@ -91,7 +91,7 @@ def output_names(declared: Iterable[str], asked: Sequence[str] | None, tensors: 
     for name in asked:
         if not isinstance(name, str) or name not in tensors:
             raise ValidationError(
-                f"got the output {name!r}, expected the name of a tensor in the model, such as {listed(declared)}"
+                f"got the output {name!r}, expected a tensor of the model, such as {listed(declared)}"
             )
     return list(asked)
 

@@ -1,0 +1,5 @@
+"""The TFLite reader."""
+
+from kernlet.formats.tflite.reader import read
+
+__all__ = ["read"]

@@ -1,0 +1,246 @@
+"""Converters for the layers that have weights or windows."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import tflite
+
+from kernlet.core import dtypes as dt
+from kernlet.core import sizes
+from kernlet.core.errors import ModelError, UnsupportedError
+from kernlet.formats.tflite.operation import Operation, fused_activation, numbers, padding_name
+from kernlet.formats.tflite.tensors import has_field
+from kernlet.graph import primitives as p
+from kernlet.graph.value import Value
+from kernlet.ops import convolution, indexing, pooling, products, resize, shapes
+from kernlet.ops.activations import Activation, activate
+from kernlet.ops.operands import quant_operands, real
+from kernlet.ops.windows import sliding
+
+_QUANT_SPEC_FIELD = 5  # of FullyConnectedOptions
+
+
+def _is_dynamic_range(x: Value, weight: Value, output_axis: int) -> bool:
+    """Float activations with 8-bit weights, which LiteRT multiplies as integers."""
+    if x.dtype is not dt.float32 or weight.quant is None or weight.dtype is not dt.int8:
+        return False
+    zero_points = weight.quant.zero_point if weight.quant.axis is not None else [weight.quant.zero_point]
+    return not any(zero_points) and shapes.channel_axis(weight) in (None, output_axis)
+
+
+def _quantized_by_range(x: Value, axes: range, asymmetric: bool) -> tuple[Value, Value]:
+    """x as whole steps of a scale that spans its range over `axes`, and that scale."""
+    if asymmetric:
+        low = p.apply("at_most", p.reduce("min", x, axes), 0)
+        scale = (p.apply("at_least", p.reduce("max", x, axes), 0) - low) / 255
+    else:
+        scale = p.reduce("max", p.apply("abs", x), axes) / 127
+    scale = p.where(scale > 0, scale, 1)
+    if not asymmetric:
+        return p.quantize(x, scale, p.constant(0, dt.int8)), scale
+    zero = p.quantize(-low, scale, p.constant(-128, dt.int8))
+    return p.cast(p.quantize(x, scale, zero), dt.int16) - p.cast(zero, dt.int16), scale
+
+
+def _weighted(
+    product: Callable[[Value, Value], Value],
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    activation: Activation | None,
+    *,
+    output_axis: int = 0,
+    range_axes: range | None = None,
+    asymmetric: bool = True,
+) -> Value:
+    """The real result of a layer, in any of TFLite's number formats. `product` gives channels last."""
+    if weight.quant and _is_dynamic_range(x, weight, output_axis):
+        steps, scale = _quantized_by_range(x, range_axes or range(1, x.rank), asymmetric)
+        total = p.cast(product(steps, p.with_quant(weight, None)), dt.float32)
+        total = total * scale * p.constant(weight.quant.scale, dt.float32)
+    elif weight.dtype.is_integer and weight.quant is None:
+        raise ModelError(f"a layer has {weight.dtype} weights without a scale")
+    else:
+        total = product(real(x), real(weight))
+    if bias is not None:
+        total = total + products.real_bias(_implied(bias, x), x, weight, total.shape[-1])
+    return activate(total, activation)
+
+
+def _implied(bias: Value, x: Value) -> Value:
+    """LiteRT adds an integer bias to the integer sums, whatever scale the file notes for it."""
+    return p.with_quant(bias, None) if x.quant else bias
+
+
+def conv_2d(op: Operation, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    options = op.options(tflite.Conv2DOptions)
+    groups = sizes.guess(x.shape[-1] // weight.shape[-1])
+    per_channel = shapes.channel_axis(weight) is not None
+    return _weighted(
+        _convolver(options, groups), x, weight, bias, fused_activation(options), asymmetric=per_channel
+    )
+
+
+def depthwise_conv_2d(op: Operation, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    options = op.options(tflite.DepthwiseConv2DOptions)
+    convolve = _convolver(options, sizes.guess(x.shape[-1]))
+    return _weighted(convolve, x, shapes.permute_dims(weight, (3, 1, 2, 0)), bias, fused_activation(options))
+
+
+def _convolver(options: Any, groups: int) -> Callable[[Value, Value], Value]:
+    stride, dilation = (
+        (options.StrideH(), options.StrideW()),
+        (options.DilationHFactor(), options.DilationWFactor()),
+    )
+    padding = padding_name(options.Padding())
+    return lambda x, weight: convolution.conv2d(
+        x, weight, None, stride, padding, dilation, groups, layout="NHWC"
+    )
+
+
+def conv_3d(op: Operation, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    options = op.options(tflite.Conv3DOptions)
+    return convolution.conv3d(
+        x,
+        shapes.permute_dims(weight, (4, 0, 1, 2, 3)),
+        bias,
+        (options.StrideD(), options.StrideH(), options.StrideW()),
+        padding_name(options.Padding()),
+        (options.DilationDFactor(), options.DilationHFactor(), options.DilationWFactor()),
+        layout="NHWC",
+        activation=fused_activation(options),
+    )
+
+
+def transpose_conv(op: Operation, shape: Value, weight: Value, x: Value, bias: Value | None = None) -> Value:
+    options = op.options(tflite.TransposeConvOptions)
+    stride, activation = (options.StrideH(), options.StrideW()), fused_activation(options)
+    lengths, taps = numbers(shape, "an output shape")[1:3], [sizes.guess(tap) for tap in weight.shape[1:3]]
+    # It is the gradient of the convolution that leads from the output's size to the input's.
+    forward = sliding(lengths, taps, stride, padding_name(options.Padding()), 1).padding
+    crops = [
+        (before, (old - 1) * step + tap - before - new)
+        for (before, _), old, new, step, tap in zip(forward, x.shape[1:3], lengths, stride, taps, strict=True)
+    ]
+
+    def convolve(x: Value, weight: Value, bias: Value | None = None, **rest: Any) -> Value:
+        return convolution.conv_transpose2d(x, weight, bias, stride, crops, layout="NHWC", **rest)
+
+    if x.quant is None:
+        return _weighted(convolve, x, weight, bias, activation)
+    bias = None if bias is None else _implied(bias, x)
+    return convolve(x, weight, bias, activation=activation, quant=op.outputs[0].quant)
+
+
+def mediapipe_transpose_conv(op: Operation, x: Value, weight: Value, bias: Value) -> Value:
+    """Its options are a C struct, whose padding counts from 1."""
+    padding, stride_w, stride_h = struct.unpack_from("<3i", op.custom_bytes())
+    crops: Any = "valid"
+    if padding_name(padding - 1) == "same":
+        totals = [
+            sizes.maximum(tap - (length - 1) % step - 1, 0)
+            for tap, length, step in zip(weight.shape[1:3], x.shape[1:3], (stride_h, stride_w), strict=True)
+        ]
+        crops = [(total // 2, total - total // 2) for total in totals]
+    return convolution.conv_transpose2d(x, weight, bias, (stride_h, stride_w), crops, layout="NHWC")
+
+
+def fully_connected(op: Operation, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    options = op.options(tflite.FullyConnectedOptions)
+    if options.WeightsFormat() != tflite.FullyConnectedOptionsWeightsFormat.DEFAULT:
+        raise UnsupportedError("shuffled weights")
+    if has_field(options, _QUANT_SPEC_FIELD):
+        raise UnsupportedError("the option quant_spec")
+    if not options.KeepNumDims():
+        x = shapes.reshape(x, (-1, weight.shape[-1]))
+    return _weighted(
+        products.linear,
+        x,
+        weight,
+        None if bias is None else shapes.flatten(bias),
+        fused_activation(options),
+        range_axes=range(x.rank - 1, x.rank),
+        asymmetric=options.AsymmetricQuantizeInputs(),
+    )
+
+
+def batch_matmul(op: Operation, a: Value, b: Value) -> Value:
+    options = op.options(tflite.BatchMatMulOptions)
+    a, b = (
+        shapes.permute_dims(x, (*range(x.rank - 2), -1, -2)) if adjoint else x
+        for x, adjoint in ((a, options.AdjX()), (b, options.AdjY()))
+    )
+    if a.dtype.is_integer and op.outputs[0].dtype is dt.int32:
+        a, b = (p.cast(x, dt.int16) - (x.quant.zero_point if x.quant else 0) for x in (a, b))
+        return products.matmul(a, b)
+    rows, asymmetric = range(a.rank - 1, a.rank), options.AsymmetricQuantizeInputs()
+    return _weighted(
+        products.matmul, a, b, None, None, output_axis=b.rank - 1, range_axes=rows, asymmetric=asymmetric
+    )
+
+
+def embedding_lookup(op: Operation, indices: Value, table: Value) -> Value:
+    """Only the rows that are read are dequantized."""
+    rows = indexing.take(p.with_quant(table, None), indices, 0)
+    if table.quant is None or not op.outputs[0].dtype.is_float:
+        return rows
+    scale, zero_point = quant_operands(table.quant, table.shape, table.dtype)
+    if shapes.channel_axis(table) == 0:
+        scale, zero_point = (indexing.take(part, indices, 0) for part in (scale, zero_point))
+    return p.dequantize(rows, scale, zero_point)
+
+
+def _pool(op: Operation, pool: Callable[..., Value], x: Value, **rest: Any) -> Value:
+    options = op.options(tflite.Pool2DOptions)
+    taps, stride = (options.FilterHeight(), options.FilterWidth()), (options.StrideH(), options.StrideW())
+    return pool(x, taps, stride, padding_name(options.Padding()), layout="NHWC", **rest)
+
+
+def activated(x: Value, options: Any) -> Value:
+    """x after the fused activation; without one, stored numbers stay as they are."""
+    activation = fused_activation(options)
+    return x if activation is None else activate(real(x), activation)
+
+
+def max_pool_2d(op: Operation, x: Value) -> Value:
+    return activated(_pool(op, pooling.max_pool2d, x), op.options(tflite.Pool2DOptions))
+
+
+def average_pool_2d(op: Operation, x: Value) -> Value:
+    return activated(
+        _pool(op, pooling.avg_pool2d, x, count_include_pad=False), op.options(tflite.Pool2DOptions)
+    )
+
+
+def l2_pool_2d(op: Operation, x: Value) -> Value:
+    """The root of the mean square, where `lp_pool2d` takes that of the sum."""
+    mean_square = _pool(op, pooling.avg_pool2d, real(x) * real(x), count_include_pad=False)
+    return activated(p.apply("sqrt", mean_square), op.options(tflite.Pool2DOptions))
+
+
+def resize_bilinear(op: Operation, x: Value, size: Value) -> Value:
+    options = op.options(tflite.ResizeBilinearOptions)
+    if options.AlignCorners() and options.HalfPixelCenters():
+        raise ModelError("a resize has both align_corners and half_pixel_centers, expected at most one")
+    aligned = "align_corners" if options.AlignCorners() else "asymmetric"
+    coordinates = "half_pixel" if options.HalfPixelCenters() else aligned
+    return resize.resize(x, numbers(size, "a size"), mode="linear", coordinates=coordinates, axes=(1, 2))
+
+
+def resize_nearest_neighbor(op: Operation, x: Value, size: Value) -> Value:
+    """LiteRT multiplies by old / new where `resize` divides by new / old; the two round differently."""
+    options = op.options(tflite.ResizeNearestNeighborOptions)
+    aligned, offset = int(options.AlignCorners()), 0.5 * options.HalfPixelCenters()
+    for axis, new in zip((1, 2), shapes.shape_of("size", numbers(size, "a size")), strict=True):
+        old = x.shape[axis]
+        if not aligned and (factor := sizes.quotient(new, old)) is not None:
+            x = shapes.repeat(x, factor, axis)
+            continue
+        shorter = aligned * sizes.less(1, new)
+        step = p.literal(old - shorter, dt.float32) / (new - shorter)
+        sources = (p.cast(p.iota(new), dt.float32) + offset) * step
+        x = resize.nearest(x, axis, sources, "round_prefer_ceil" if aligned else "floor")
+    return x

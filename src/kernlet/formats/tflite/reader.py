@@ -1,0 +1,166 @@
+"""From a file's subgraph to a Graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tflite
+
+from kernlet.core import dtypes as dt
+from kernlet.core.errors import ModelError, UnsupportedError, ValidationError
+from kernlet.formats import reading
+from kernlet.formats.reading import Converter, Key, Node
+from kernlet.formats.tflite.operation import Operation
+from kernlet.formats.tflite.operators import OPERATORS
+from kernlet.formats.tflite.tensors import Tensor, entry, enum_names, vector
+from kernlet.graph import primitives as p
+from kernlet.graph.tracing import Graph, tracing
+from kernlet.graph.value import Value
+from kernlet.ops.operands import quantized
+
+_SCHEMA_VERSION = 3
+_BUILTINS = enum_names(tflite.BuiltinOperator)
+
+
+def read(
+    data: bytes | memoryview,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    signature: str | None = None,
+) -> Graph:
+    """The main subgraph with its tensors' names, or a signature's with the names that it gives them."""
+    if bytes(data[4:8]) != b"TFL3":
+        raise ModelError(f"got a file marked {bytes(data[4:8])!r}, expected TFLite's mark b'TFL3'")
+    with reading.damage_reported("the TFLite file"), tracing(Graph()) as graph:
+        model = tflite.Model.GetRootAs(data)
+        if model.Version() != _SCHEMA_VERSION:
+            raise ModelError(f"got version {model.Version()} of TFLite's schema, expected {_SCHEMA_VERSION}")
+        subgraph = _Subgraph(model, signature)
+        graph.inputs = subgraph.add_inputs(shapes)
+        indices = subgraph.by_name | subgraph.declared_inputs | subgraph.declared_outputs
+        names = reading.output_names(subgraph.declared_outputs, outputs, indices)
+        if not names:
+            raise ModelError("the TFLite file declares no outputs, expected at least one")
+        results = subgraph.outputs(subgraph.nodes(), [indices[name] for name in names])
+        graph.outputs = dict(zip(names, results, strict=True))
+    return graph
+
+
+def _entries(record: Any, field: str) -> list[Any]:
+    return [getattr(record, field)(index) for index in range(getattr(record, field + "Length")())]
+
+
+def _text(raw: bytes | None) -> str:
+    return (raw or b"").decode(errors="replace")
+
+
+def _operator_name(code: tflite.OperatorCode) -> str:
+    number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+    if number == tflite.BuiltinOperator.CUSTOM:
+        return _text(code.CustomCode())
+    return _BUILTINS.get(number, f"builtin operator {number}")
+
+
+def _as_declared(result: Value, declared: Tensor) -> Value:
+    """Converters give real numbers or stored ones; the file says how the result is stored."""
+    if result.dtype is declared.dtype:
+        return p.with_quant(result, declared.quant)
+    if result.dtype.is_float and declared.quant is not None:
+        return quantized(result, declared.quant, declared.dtype)
+    if result.quant is None and declared.quant is None and result.dtype.is_float == declared.dtype.is_float:
+        return p.cast(result, declared.dtype)
+    raise ModelError(f"{declared.name!r} is declared as {declared.dtype}, but its node gives {result.dtype}")
+
+
+class _Subgraph(reading.Walk):
+    def __init__(self, model: tflite.Model, signature: str | None) -> None:
+        super().__init__()
+        self.model = model
+        signatures = {_text(one.SignatureKey()): one for one in _entries(model, "SignatureDefs")}
+        if signature is not None and signature not in signatures:
+            known = (
+                f"one of {reading.listed(signatures)}" if signatures else "None: the file has no signatures"
+            )
+            raise ValidationError(f"got signature={signature!r}, expected {known}")
+        chosen = None if signature is None else signatures[signature]
+        self.record = entry(model, "Subgraphs", 0 if chosen is None else chosen.SubgraphIndex())
+        self.tensors = {
+            index: Tensor(model, one) for index, one in enumerate(_entries(self.record, "Tensors"))
+        }
+        ends = [vector(self.record.InputsAsNumpy()).tolist(), vector(self.record.OutputsAsNumpy()).tolist()]
+
+        self.by_name: dict[str, int] = {}
+        for index in dict.fromkeys([*ends[0], *ends[1], *self.tensors]):  # names may be missing or repeat
+            tensor = self.tensor(index)
+            if not tensor.name or tensor.name in self.by_name:
+                tensor.name = f"{tensor.name or 'tensor'}_{index}"
+            self.by_name[tensor.name] = index
+
+        if chosen is None:
+            named = [{self.tensor(index).name: index for index in indices} for indices in ends]
+        else:
+            maps = [_entries(chosen, field) for field in ("Inputs", "Outputs")]
+            named = [{_text(one.Name()): one.TensorIndex() for one in pairs} for pairs in maps]
+        self.declared_inputs, self.declared_outputs = named
+
+    def tensor(self, index: Key) -> Tensor:
+        if not isinstance(index, int) or index not in self.tensors:
+            raise ModelError(f"the file refers to tensor {index}, but has only {len(self.tensors)}")
+        return self.tensors[index]
+
+    def add_inputs(self, pinned: Mapping[str, Sequence[int]] | None) -> dict[str, Value]:
+        declared: dict[str, list[int | str]] = {}
+        for name, index in self.declared_inputs.items():
+            shape, varying = self.tensor(index).shape, self.tensor(index).varying_axes
+            declared[name] = [
+                f"{name}_{axis}" if axis in varying else size for axis, size in enumerate(shape)
+            ]
+        inputs = {}
+        for name, sizes in reading.input_shapes(declared, pinned).items():
+            index = self.declared_inputs[name]
+            try:
+                inputs[name] = p.placeholder(sizes, self.tensor(index).dtype, self.tensor(index).quant)
+            except UnsupportedError as error:
+                self.refuse(str(error), name)
+            self.values[index] = inputs.get(name)
+        return inputs
+
+    def nodes(self) -> list[Node]:
+        """TFLite's operations have no names of their own, so each goes by that of its first output."""
+        names = [_operator_name(code) for code in _entries(self.model, "OperatorCodes")]
+        nodes = []
+        for record in _entries(self.record, "Operators"):
+            inputs = [None if index == -1 else index for index in vector(record.InputsAsNumpy()).tolist()]
+            outputs = vector(record.OutputsAsNumpy()).tolist()
+            name = self.tensor(outputs[0]).name if outputs else ""
+            nodes.append(Node(names[record.OpcodeIndex()], name, inputs, outputs, record))
+        return nodes
+
+    def converter(self, node: Node) -> Converter:
+        if node.operator not in OPERATORS:
+            raise UnsupportedError("the operator is not implemented")
+        operation = Operation(node.source, [self.tensor(index) for index in node.outputs])
+
+        def convert(*inputs: Value | None) -> list[Value]:
+            results: Any = OPERATORS[node.operator](operation, *inputs)
+            results = [results] if isinstance(results, Value) else results
+            return [_as_declared(*pair) for pair in zip(results, operation.outputs, strict=True)]
+
+        return convert
+
+    def stored_tensor(self, key: Key) -> Value:
+        tensor = self.tensor(key)
+        if tensor.is_variable:  # a recurrent layer's state, which every run starts afresh
+            return _as_declared(p.full(tensor.shape, 0, dt.float32 if tensor.quant else tensor.dtype), tensor)
+        return tensor.constant()
+
+    def stand_in(self, key: Key) -> Value | None:
+        tensor = self.tensor(key)
+        try:
+            # What a refused node computes might have been a constant or a size, so leave those unknown.
+            unknown = tensor.dtype.size >= 4 and tensor.dtype.is_integer and len(tensor.shape) <= 1
+            return None if unknown else p.placeholder(tensor.shape, tensor.dtype, tensor.quant)
+        except UnsupportedError:
+            return None
