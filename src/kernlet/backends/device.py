@@ -111,6 +111,9 @@ class Device(ABC):
     def prepare(self, module: Any, constants: Any, schedule: Schedule) -> Runner:
         """Does all that can be done before the operands are known. A run borrows its arena from `pool`."""
 
+    def default_threads(self) -> int:
+        return 1
+
     def upload(self, data: np.ndarray) -> Any:
         """Memory that holds these bytes and is never written."""
         memory = self.allocate(data.nbytes)

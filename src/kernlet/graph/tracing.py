@@ -75,3 +75,7 @@ def require(condition: Size | bool, message: str, *details: Any) -> None:
         name = _subject.get()
         check = Check("{}: " + message, (name, *details)) if name else Check(message, details)
         _graph.get().checks[condition] = check
+
+
+def is_tracing() -> bool:
+    return _graph.get(None) is not None

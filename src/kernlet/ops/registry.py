@@ -19,6 +19,7 @@ class Operator(NamedTuple):
     signature: inspect.Signature
     tensors: frozenset[str]  # the parameters that take a tensor
     tensor_lists: frozenset[str]  # and those that take a sequence of them
+    scalars: frozenset[str]  # those of `tensors` that take a Python number as it is
     static: frozenset[str]
 
 
@@ -44,7 +45,10 @@ def operator(*, static: tuple[str, ...] = ()) -> Callable[[F], F]:
         notes = {name: str(parameter.annotation) for name, parameter in signature.parameters.items()}
         lists = frozenset(name for name, note in notes.items() if "Sequence[Value]" in note)
         tensors = frozenset(name for name, note in notes.items() if "Value" in note or "Operand" in note)
-        _OPERATORS[function.__name__] = Operator(build, signature, tensors - lists, lists, frozenset(static))
+        scalars = frozenset(name for name in tensors if notes[name] not in ("Value", "Value | None"))
+        _OPERATORS[function.__name__] = Operator(
+            build, signature, tensors - lists, lists, scalars, frozenset(static)
+        )
         return build  # type: ignore[return-value]
 
     return publish

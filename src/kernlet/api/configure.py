@@ -1,0 +1,90 @@
+"""Validate and configure: for one operator, or any function made of operators."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernlet.api.options import checked_threads
+from kernlet.api.program import Program
+from kernlet.api.traced import Traced, as_value, trace
+from kernlet.backends import registry
+from kernlet.compiler import planner
+from kernlet.core.errors import Error, ValidationError
+from kernlet.core.info import TensorInfo
+from kernlet.graph.tracing import Graph
+from kernlet.graph.value import Value
+
+
+@dataclass(frozen=True)
+class Status:
+    """False if validation failed, and then `message` says why."""
+
+    message: str = ""
+
+    def __bool__(self) -> bool:
+        return not self.message
+
+
+def _graph(function: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any]) -> Graph:
+    """Each TensorInfo among the arguments is an input. The others are passed as they are."""
+    try:
+        bound = inspect.signature(function).bind(*args, **keywords)
+    except TypeError as error:
+        raise ValidationError(
+            f"got arguments that {getattr(function, '__name__', function)} does not take: {error}"
+        ) from None
+    inputs: dict[str, TensorInfo] = {}
+
+    def substituted(argument: Any, name: str, replacement: Callable[[str, TensorInfo], Any]) -> Any:
+        if type(argument) in (list, tuple):
+            return type(argument)(
+                substituted(item, f"{name}{i}", replacement) for i, item in enumerate(argument)
+            )
+        if type(argument) is dict:
+            return {key: substituted(item, f"{name}.{key}", replacement) for key, item in argument.items()}
+        return replacement(name, argument) if isinstance(argument, TensorInfo) else argument
+
+    for name, argument in bound.arguments.items():
+        substituted(argument, name, inputs.setdefault)
+
+    def build(*values: Value) -> Any:
+        traced = dict(zip(inputs, map(Traced, values), strict=True))
+        for name, argument in bound.arguments.items():
+            bound.arguments[name] = substituted(argument, name, lambda name, _: traced[name])
+        results = function(*bound.args, **bound.kwargs)
+        if results is None:
+            raise ValidationError("got a function that returns nothing, expected one that returns tensors")
+        if isinstance(results, dict):
+            return {str(name): as_value(result) for name, result in results.items()}
+        return list(map(as_value, results)) if isinstance(results, tuple | list) else as_value(results)
+
+    return trace(build, list(inputs.values()), list(inputs))
+
+
+def validate(function: Callable[..., Any], *infos: Any, device: Any = None, **keywords: Any) -> Status:
+    """Checks a call without data. Without `device` it loads no driver; with it, it checks that device's limits."""
+    try:
+        graph = _graph(function, infos, keywords)
+        if device is not None:
+            planner.schedule(graph, registry.device(device).target)
+    except Error as error:
+        return Status(str(error))
+    return Status()
+
+
+def configure(
+    function: Callable[..., Any],
+    *infos: Any,
+    device: Any = "cpu",
+    threads: int | None = None,
+    **keywords: Any,
+) -> Program:
+    """Compiles a function of operators for inputs like `infos`. It copies the arrays that the function captures."""
+    threads = checked_threads(threads)
+    graph = _graph(function, infos, keywords)
+    chosen = registry.device(device)
+    name = getattr(function, "__name__", "<lambda>")
+    return Program(planner.plan(graph, chosen), chosen, threads, "program" if name == "<lambda>" else name)

@@ -1,0 +1,212 @@
+"""A configured function or a loaded model, ready to be called."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernlet.api.tensor import Tensor, as_array
+from kernlet.backends.device import Device
+from kernlet.core.errors import DeviceError, ValidationError
+from kernlet.core.info import TensorInfo
+from kernlet.core.quant import Quant
+from kernlet.runtime.executable import Bound, Executable
+from kernlet.runtime.plan import Plan, Port
+
+_SHAPES_KEPT = 64
+
+
+def remember(memo: dict[Any, Any], key: Any, value: Any, limit: int) -> Any:
+    """Keeps a memo from growing past the limit. Safe without a lock."""
+    if len(memo) >= limit:
+        for old in list(memo)[: limit // 4]:
+            memo.pop(old, None)
+    memo[key] = value
+    return value
+
+
+def _info(port: Port) -> TensorInfo:
+    return TensorInfo(port.shape, port.dtype, port.quant and Quant(*port.quant))
+
+
+class Program:
+    """Call it with one array or Tensor for each of `inputs`. Any thread may, and earlier results stay valid."""
+
+    def __init__(self, plan: Plan, device: Device, threads: int | None = None, name: str = "program") -> None:
+        self.device = device
+        self.inputs = {port.name: _info(port) for port in plan.inputs}
+        self.outputs = {port.name: _info(port) for port in plan.outputs}
+        self.executable = Executable(plan, device, threads)
+        self._name = name
+        self._bound: dict[Any, Bound] = {}
+
+    def __repr__(self) -> str:
+        return f"<Program on {self.device.kind}: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"
+
+    def __call__(self, *args: Any, out: Any = None) -> Any:
+        """One result, or a tuple of them: Tensors if an argument is one, else NumPy arrays."""
+        results = self.call(args, out)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """The same by name."""
+        if not isinstance(feeds, Mapping) or feeds.keys() != self.inputs.keys():
+            given = f"the inputs {list(feeds)}" if isinstance(feeds, Mapping) else f"a {type(feeds).__name__}"
+            raise ValidationError(f"{self._name}: got {given}, expected a dict with {self._wanted()}")
+        return dict(zip(self.outputs, self.call([feeds[name] for name in self.inputs]), strict=True))
+
+    def _wanted(self) -> str:
+        return ", ".join(f"{name!r}: {info.dtype}{list(info.shape)}" for name, info in self.inputs.items())
+
+    def bind(self, args: Sequence[Any]) -> Bound:
+        """For arrays, Tensors or TensorInfos."""
+        key = tuple([(arg.shape, arg.dtype) for arg in args])
+        return self._bound.get(key) or remember(
+            self._bound, key, self.executable.bind(self._symbols(args)), _SHAPES_KEPT
+        )
+
+    def _symbols(self, args: Sequence[Any]) -> dict[str, int]:
+        if len(args) != len(self.inputs):
+            raise ValidationError(
+                f"{self._name}: got {len(args)} inputs, expected {len(self.inputs)}: {self._wanted()}"
+            )
+        symbols: dict[str, int] = {}
+        for arg, (name, info) in zip(args, self.inputs.items(), strict=True):
+            known = dict(symbols)
+            if (
+                arg.dtype != info.dtype
+                or len(arg.shape) != len(info.shape)
+                or any(
+                    size != (symbols.setdefault(wanted, size) if isinstance(wanted, str) else wanted)
+                    for size, wanted in zip(arg.shape, info.shape, strict=True)
+                )
+            ):
+                where = "".join(
+                    f", where {size} is {known[size]}"
+                    for size in info.shape
+                    if isinstance(size, str) and size in known
+                )
+                raise ValidationError(
+                    f"{self._name}: got {arg.dtype}{list(arg.shape)} for the input {name!r}, "
+                    f"expected {info.dtype}{list(info.shape)}{where}"
+                )
+        return symbols
+
+    def call(self, args: Sequence[Any], out: Any = None, as_tensors: bool = False) -> list[Any]:
+        args = [
+            arg
+            if isinstance(arg, Tensor) or (type(arg) is np.ndarray and arg.dtype.isnative)
+            else as_array(arg)
+            for arg in args
+        ]
+        bound = self.bind(args)
+        operands = []
+        for arg, info in zip(args, self.inputs.values(), strict=True):
+            if isinstance(arg, Tensor):
+                self._check_tensor(arg, info, "an input")
+                as_tensors = True
+            operands.append(_readable(arg))
+        if out is not None:
+            return self._call_into(bound, args, operands, out)
+        if as_tensors:
+            infos = self.outputs.values()
+            results = [
+                Tensor(self.device, *result, info.quant)
+                for result, info in zip(bound.results, infos, strict=True)
+            ]
+            bound.run((*operands, *[result.operand for result in results]))
+            return results
+        arrays = [_empty(*result) for result in bound.results]
+        bound.run((*operands, *arrays))
+        return arrays
+
+    def _check_tensor(self, given: Tensor, info: TensorInfo, role: str) -> None:
+        if given.device is not self.device and given.device.address_space != self.device.address_space:
+            raise ValidationError(
+                f"{self._name}: got {role} on {given.device}, expected one on {self.device}"
+            )
+        if given.quant is not None and given.quant != info.quant:
+            raise ValidationError(
+                f"{self._name}: got {role} with {given.quant}, expected {info.quant or 'a plain one'}"
+            )
+
+    def _call_into(self, bound: Bound, args: Sequence[Any], operands: list[Any], out: Any) -> list[Any]:
+        outs = list(out) if isinstance(out, tuple | list) else [out]
+        if len(outs) != len(self.outputs):
+            raise ValidationError(
+                f"{self._name}: got {len(outs)} arrays for out=, expected {len(self.outputs)}"
+            )
+        for given, (shape, dtype), info in zip(outs, bound.results, self.outputs.values(), strict=True):
+            if isinstance(given, Tensor):
+                self._check_tensor(given, info, "out=")
+            elif not isinstance(given, np.ndarray) or not given.flags.writeable:
+                kind = "read-only array" if isinstance(given, np.ndarray) else type(given).__name__
+                raise ValidationError(
+                    f"{self._name}: got a {kind} for out=, expected a writable array or a Tensor"
+                )
+            if given.shape != shape or given.dtype != dtype:
+                raise ValidationError(
+                    f"{self._name}: got {given.dtype}{list(given.shape)} for out=, expected {dtype}{list(shape)}"
+                )
+
+        # A result goes to memory of its own first if it cannot be written directly, or might be read back.
+        in_place = self.executable.plan.in_place
+        targets = []
+        for position, given in enumerate(outs):
+            direct = (
+                _is_direct(given.operand if isinstance(given, Tensor) else given)
+                and not any(
+                    _overlap(arg, given) and not ((i, position) in in_place and _same_memory(arg, given))
+                    for i, arg in enumerate(args)
+                )
+                and not any(_overlap(other, given) for other in outs[:position])
+            )
+            spare = Tensor if isinstance(given, Tensor) else lambda _, *result: _empty(*result)
+            targets.append(given if direct else spare(self.device, given.shape, given.dtype))
+        bound.run(
+            (*operands, *[target.operand if isinstance(target, Tensor) else target for target in targets])
+        )
+        for given, target in zip(outs, targets, strict=True):
+            if target is not given:
+                given.assign(target) if isinstance(given, Tensor) else np.copyto(given, target)
+        return outs
+
+
+def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError):
+        raise DeviceError(f"cannot allocate a result of {dtype}{list(shape)}") from None
+
+
+def _is_direct(operand: Any) -> bool:
+    return operand.flags.c_contiguous if isinstance(operand, np.ndarray) else operand is not None
+
+
+def _readable(arg: np.ndarray | Tensor) -> Any:
+    operand = arg.operand if isinstance(arg, Tensor) else arg
+    if _is_direct(operand):
+        return operand
+    return arg.dense_copy().operand if isinstance(arg, Tensor) else np.ascontiguousarray(arg)
+
+
+def _host_array(x: np.ndarray | Tensor) -> np.ndarray | None:
+    operand = x.operand if isinstance(x, Tensor) else x
+    return operand if isinstance(operand, np.ndarray) else None
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    first, second = _host_array(a), _host_array(b)
+    if first is not None or second is not None:
+        return first is not None and second is not None and np.may_share_memory(first, second)
+    return a.memory is b.memory and a.span[0] < b.span[1] and b.span[0] < a.span[1]
+
+
+def _same_memory(a: Any, b: Any) -> bool:
+    """For two that overlap, where the second is dense."""
+    first, second = _host_array(a), _host_array(b)
+    if first is None or second is None:
+        return a.is_dense and a.span == b.span
+    return a is b or (first.nbytes == second.nbytes and first.ctypes.data == second.ctypes.data)

@@ -1,0 +1,147 @@
+"""The CPU as a Device."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kernlet.backends.cpu import host
+from kernlet.backends.cpu.linker import Image
+from kernlet.backends.cpu.threads import ThreadPool
+from kernlet.backends.device import Device, Runner, Schedule
+from kernlet.core import cache
+from kernlet.core.errors import DeviceError
+
+if TYPE_CHECKING:
+    from kernlet.ir.nodes import Kernel
+    from kernlet.ir.target import Target
+
+# In cycles.
+_WORK_FOR_A_THREAD = (
+    6_000  # handing work to a spinning thread and waiting for it costs about a quarter of this
+)
+_WORK_FOR_A_CHUNK = 12_000
+_WORK_WORTH_THE_GIL = 100_000  # beside a busy Python thread, taking the GIL back costs about this
+
+
+def _probe_features() -> bytes:
+    from kernlet.backends.cpu import machine
+
+    return json.dumps(machine.features()).encode()
+
+
+class CpuDevice(Device):
+    kind = "cpu"
+    is_gpu = False
+    shares_host_arrays = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.name = host.name()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return host.identity()
+
+    @cached_property
+    def features(self) -> list[str]:
+        found = json.loads(cache.remembered(cache.key("features", self.fingerprint), _probe_features))
+        if not {"sse4", "neon"} & set(found):
+            raise DeviceError(
+                f"got the processor {host.requested_cpu() or self.name}, expected one with SSE4.1"
+            )
+        return found
+
+    @cached_property
+    def target(self) -> Target:
+        from kernlet.backends.cpu import instructions
+        from kernlet.ir.target import Target
+
+        return Target(
+            work_groups=False,
+            vector_bytes=instructions.vector_bytes(self.features),
+            intrinsics=frozenset(instructions.intrinsics(self.features)),
+            registers=32 if {"avx512", "neon"} & set(self.features) else 16,
+            l1_bytes=host.cache_bytes(1) or Target.l1_bytes,
+            l2_bytes=host.cache_bytes(2) or Target.l2_bytes,
+        )
+
+    @cached_property
+    def threads(self) -> ThreadPool:
+        return ThreadPool()
+
+    def default_threads(self) -> int:
+        return host.default_threads()
+
+    def allocate(self, nbytes: int) -> np.ndarray:
+        try:
+            memory = np.empty(nbytes + 64, np.uint8)
+        except (MemoryError, ValueError):
+            raise DeviceError(f"cannot allocate {nbytes} bytes on {self}") from None
+        return memory[-memory.ctypes.data % 64 :][:nbytes]
+
+    def write(self, memory: np.ndarray, offset: int, array: np.ndarray) -> None:
+        memory[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
+
+    def read(self, memory: np.ndarray, offset: int, array: np.ndarray) -> None:
+        array.reshape(-1).view(np.uint8)[:] = memory[offset : offset + array.nbytes]
+
+    def upload(self, data: np.ndarray) -> np.ndarray:
+        return super().upload(data) if data.ctypes.data % 64 else data
+
+    def synchronize(self) -> None:
+        """Calls on the CPU return when they are done."""
+
+    def generate(self, kernel: Kernel) -> str:
+        from kernlet.backends.cpu.printer import Printer
+
+        return Printer(kernel, self.features).text()
+
+    def compile(self, sources: Sequence[str]) -> bytes:
+        from kernlet.backends.cpu import machine
+        from kernlet.backends.cpu.printer import ENTRY
+
+        names = [f"kernel{position}" for position in range(len(sources))]
+        renamed = (source.replace(ENTRY, f"@{name}") for source, name in zip(sources, names, strict=True))
+        return machine.build("\n".join(renamed), names)
+
+    def load(self, code: bytes) -> Image:
+        return Image(code)
+
+    def prepare(self, module: Image, constants: np.ndarray, schedule: Schedule) -> Runner:
+        words, most_threads = [self.threads.address], 1
+        for launch in schedule.launches:
+            threads = (
+                min(schedule.threads, launch.tasks, launch.work // _WORK_FOR_A_THREAD, host.MAX_THREADS) or 1
+            )
+            chunks = min(launch.tasks, threads * min(launch.work // (threads * _WORK_FOR_A_CHUNK) + 1, 64))
+            parameters = [*(word for buffer in launch.buffers for word in buffer), *launch.sizes]
+            words += [
+                module.entries[launch.kernel],
+                launch.tasks,
+                threads,
+                chunks,
+                5 + len(parameters),
+                *parameters,
+            ]
+            most_threads = max(most_threads, threads)
+        self.threads.grow(most_threads)
+        table = (ctypes.c_int64 * (len(words) + 5))(*words)  # a launch of zeros ends it
+        table.module = module  # type: ignore[attr-defined]  # keeps the code mapped
+        brief = sum(launch.work for launch in schedule.launches) < _WORK_WORTH_THE_GIL
+        native = self.threads.run_holding_gil if brief else self.threads.run
+        pool, arena_bytes = self.pool, schedule.arena_bytes
+
+        def run(operands: tuple[Any, ...]) -> None:
+            if not arena_bytes:
+                return native(table, (constants, constants, *operands))
+            block = pool.borrow(arena_bytes)
+            native(table, (constants, block.memory, *operands))
+            return pool.give_back(block)
+
+        return run

@@ -1,0 +1,401 @@
+"""Cuts a graph into jobs, each of which becomes one kernel.
+
+Values stay lazy for as long as they can: views only change how terms index memory, maps grow the term, and
+memory is written where several kernels need a value or where two loop nests meet.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+
+from kernlet.backends.device import ARENA, CONSTANTS, FIRST_OPERAND
+from kernlet.compiler.lazy import Lazy, Rearrangement, backward, dense_in_order
+from kernlet.compiler.ownership import Ownership, widens
+from kernlet.core import dtypes as dt
+from kernlet.core import sizes
+from kernlet.core.sizes import Shape, Size
+from kernlet.core.strided import Strided
+from kernlet.graph import fold
+from kernlet.graph.tracing import Graph
+from kernlet.graph.value import VIEWS, Value, in_order
+from kernlet.ir.target import Target
+from kernlet.kernels import terms
+from kernlet.kernels.terms import Contraction, Job, Rows, Storage, Term
+
+_MOST_TERMS = 160  # in one kernel; more would spill registers and compile slowly
+_MOST_STORAGES = 12
+_CHEAP_TO_REPEAT = 7  # the cost of a term that may be evaluated again for each tap or repetition
+_ROWS_FOR_ALL_WORKERS = 16  # with fewer, and long ones, a reduction needs a kernel that can split them
+_LONG_ROW = 16384
+
+
+def _apply(function: str, dtype: dt.DType, *args: Term) -> Term:
+    return Term("apply", dtype, args, function)
+
+
+def _index(view: Strided, dtype: dt.DType = dt.int32) -> Term:
+    return Term("index", dtype, view=view)
+
+
+def _size(size: Size, shape: Shape, dtype: dt.DType) -> Term:
+    if isinstance(size, int):
+        return Term("literal", dtype, attr=size)
+    return _index(Strided(shape, (0,) * len(shape), size), dtype)
+
+
+class Fusion:
+    """`views` gives the layout of operands that are not dense. Without `enabled`, each value has its own kernel."""
+
+    def __init__(self, graph: Graph, target: Target, views: dict[int, Strided], enabled: bool = True) -> None:
+        self.target = target
+        self.jobs: list[Job] = []
+        self._lazies: dict[Value, Lazy] = {}
+        self._homes: dict[Value, Term] = {}
+
+        places = []
+        for position, value in enumerate([*graph.inputs.values(), *graph.outputs.values()]):
+            storage = Storage(FIRST_OPERAND + position, sizes.product(value.shape) * value.dtype.size)
+            places.append(
+                Term("load", value.dtype, attr=storage, view=views.get(position, Strided.dense(value.shape)))
+            )
+        for value, place in zip(graph.inputs.values(), places, strict=False):
+            self._lazies[value] = Lazy(place, value.shape)
+        outputs = list(zip(graph.outputs.values(), places[len(graph.inputs) :], strict=True))
+        for value, place in outputs:
+            self._homes.setdefault(value, place)
+
+        order = in_order(graph.outputs.values(), stop=lambda value: fold.known(value) is not None)
+        leaves = {value for value in order if fold.known(value) is not None}
+        self.ownership = Ownership(order, set(graph.outputs.values()), leaves)
+        for value in order:
+            if value not in self._lazies:
+                self._lazies[value] = (
+                    self._known(value) if value in leaves else getattr(self, f"_{value.op}")(value)
+                )
+                if value not in leaves and (not enabled or self._must_store(value)):
+                    self.stored(value)
+        for value, place in outputs:
+            self._write(self._lazies[value], place)
+
+    def _must_store(self, value: Value) -> bool:
+        lazy, ownership = self._lazies[value], self.ownership
+        if value in ownership.shared:
+            # Arithmetic on sizes and coordinates alone reads no memory, and scalars are computed once anyway.
+            return (
+                lazy.anchor is not None
+                or bool(terms.loads(lazy.term))
+                or terms.cost(lazy.term) > _CHEAP_TO_REPEAT
+            )
+        if (
+            isinstance(lazy.anchor, Contraction)
+            and ownership.uses[value] > 1
+            and value in ownership.feeds_reduction
+        ):
+            return True
+        storages = {load.attr for load in terms.loads(lazy.term)}
+        return len(storages) > _MOST_STORAGES or len(terms.walk(lazy.term)) > _MOST_TERMS
+
+    # Writing to memory
+
+    def stored(self, value: Value) -> Lazy:
+        """The value as a plain load, in any layout."""
+        lazy = self._lazies[value]
+        if not lazy.is_stored:
+            layout = lazy.layout() or Strided.dense(value.shape)
+            place = self._home(value, layout) or self.new_place(layout, value.dtype)
+            self._write(lazy, place)
+            self._lazies[value] = Lazy(place, value.shape)
+        return self._lazies[value]
+
+    def dense(self, value: Value) -> Lazy:
+        """The value as a plain load, in row-major order."""
+        lazy, layout = self._lazies[value], Strided.dense(value.shape)
+        if not (lazy.is_stored and lazy.term.strides == layout.strides):
+            place = self.new_place(layout, value.dtype)
+            self._write(lazy, place)
+            self._lazies[value] = Lazy(place, value.shape)
+        return self._lazies[value]
+
+    def new_place(self, layout: Strided, dtype: dt.DType) -> Term:
+        return Term("load", dtype, attr=Storage(ARENA, sizes.product(layout.shape) * dtype.size), view=layout)
+
+    def _home(self, value: Value, layout: Strided) -> Term | None:
+        """The output, or the part of a concatenation, that the value would otherwise be copied to."""
+        if value not in self._homes and value in self.ownership.concat_of:
+            whole, position = self.ownership.concat_of[value]
+            return self._part_of(whole, position, layout)
+        return self._homes.get(value)
+
+    def _part_of(self, whole: Value, position: int, layout: Strided) -> Term:
+        if whole not in self._homes:
+            layout = dense_in_order(whole.shape, terms.memory_order(layout, range(whole.rank)))
+            self._homes[whole] = self._home(whole, layout) or self.new_place(layout, whole.dtype)
+        axis = whole.attrs["axis"]
+        start = [0, *accumulate(part.shape[axis] for part in whole.inputs)][position]
+        starts = tuple(start if other == axis else 0 for other in range(whole.rank))
+        shape = whole.inputs[position].shape
+        return terms.viewed(
+            self._homes[whole], whole.shape, lambda view: view.slice(starts, shape, (1,) * whole.rank)
+        )
+
+    def _write(self, lazy: Lazy, place: Term) -> None:
+        if lazy.is_stored and lazy.term.attr is place.attr and lazy.term.view == place.view:
+            return
+        view = backward(place.view, lazy.pending)
+        if view is not None:
+            self.jobs.append(Job(lazy.shape, lazy.term, replace(place, view=view), lazy.anchor))
+            return
+        first = self.new_place(lazy.own_layout(), place.dtype)
+        self._write(replace(lazy, pending=()), first)
+        self._write(self._rearranged(Lazy(first, lazy.shape), lazy.pending), place)
+
+    def _rearranged(self, lazy: Lazy, steps: Sequence[Rearrangement]) -> Lazy:
+        for step in steps:
+            result = lazy.rearranged(step)
+            if result is None:
+                place = self.new_place(Strided.dense(lazy.shape), lazy.term.dtype)
+                self._write(lazy, place)
+                result = Lazy(place, lazy.shape).rearranged(step)
+                assert result is not None
+            lazy = result
+        return lazy
+
+    def unanchored(self, value: Value, repeated: bool = False) -> Lazy:
+        """The value as a term that another kernel can evaluate, perhaps several times over."""
+        lazy = self._lazies[value]
+        varies = any(stride != 0 for view in terms.views(lazy.term) for stride in view.strides)
+        if lazy.anchor is not None or (repeated and varies and terms.cost(lazy.term) > _CHEAP_TO_REPEAT):
+            return self.stored(value)
+        return lazy
+
+    def _broadcast(self, value: Value, shape: Shape) -> Term:
+        aligned = (1,) * (len(shape) - value.rank) + value.shape
+        repeated = sizes.guess(sizes.product(shape)) > sizes.guess(sizes.product(aligned))
+        term = self.unanchored(value, repeated).term
+
+        def change(view: Strided) -> Strided:
+            return Strided(aligned, (0,) * (len(shape) - value.rank) + view.strides, view.offset).expand(
+                shape
+            )
+
+        return term if value.shape == shape else terms.viewed(term, value.shape, change)
+
+    # One method for each primitive
+
+    def _known(self, value: Value) -> Lazy:
+        array, source = fold.known(value), value
+        assert array is not None
+        while source.op in VIEWS:
+            source = source.inputs[0]
+        if source.attrs.get("literal"):
+            return Lazy(Term("literal", value.dtype, attr=source.attrs["array"].item()), value.shape)
+        if array.dtype == object:
+            return self._sizes(value, array)
+        contents = np.asarray(fold.unrepeated(array), order="C")
+        view = (
+            Strided.dense(contents.shape).expand(value.shape) if contents.size else Strided.dense(value.shape)
+        )
+        return Lazy(
+            Term("load", value.dtype, attr=Storage(CONSTANTS, contents.nbytes, contents), view=view),
+            value.shape,
+        )
+
+    def _sizes(self, value: Value, array: np.ndarray) -> Lazy:
+        position = _index(Strided.dense(value.shape))
+        term, *others = (_size(size, value.shape, value.dtype) for size in array.flat)
+        for number, other in enumerate(others, 1):
+            here = _apply("equal", dt.bool_, position, _size(number, (), dt.int32))
+            term = _apply("where", value.dtype, here, other, term)
+        return Lazy(term, value.shape)
+
+    def _iota(self, value: Value) -> Lazy:
+        return Lazy(_index(Strided.dense(value.shape)), value.shape)
+
+    def _reshape(self, value: Value) -> Lazy:
+        (source,) = value.inputs
+        step = Rearrangement(source.shape, value.shape, value.attrs.get("order"))
+        return self._lazies[source].rearranged(step) or self._rearranged(self.dense(source), [step])
+
+    _transpose = _reshape
+
+    def _slice(self, value: Value) -> Lazy:
+        return self._viewed(
+            value, lambda view: view.slice(value.attrs["starts"], value.shape, value.attrs["steps"])
+        )
+
+    def _viewed(self, value: Value, change: Callable[[Strided], Strided], repeated: bool = False) -> Lazy:
+        source = value.inputs[0]
+        return Lazy(terms.viewed(self.unanchored(source, repeated).term, source.shape, change), value.shape)
+
+    def _expand(self, value: Value) -> Lazy:
+        return self._spread(value.inputs[0], value.shape) or Lazy(
+            self._broadcast(value.inputs[0], value.shape), value.shape
+        )
+
+    def _spread(self, value: Value, shape: Shape) -> Lazy | None:
+        """The value in that shape with its anchor, if it can keep it: a reduction may spread over its own axes."""
+        lazy = self._lazies[value]
+        if lazy.anchor is None:
+            return None
+        if value.shape == shape:
+            return lazy
+        if (
+            isinstance(lazy.anchor, Rows)
+            and not lazy.pending
+            and lazy.anchor.shape == shape
+            and _is_one_stage(lazy.anchor)
+        ):
+            return replace(lazy, shape=shape)
+        return None
+
+    def _map(self, value: Value) -> Lazy:
+        if (
+            widens(value)
+            and value in self.ownership.stays_wide
+            and self._lazies[value.inputs[0]].anchor is not None
+        ):
+            self.stored(value.inputs[0])
+        anchored = {source: lazy for source in value.inputs if (lazy := self._spread(source, value.shape))}
+        # The kernel of the last contraction takes the map as its epilogue, and the other operands join it.
+        lead = max(
+            reversed(anchored.values()), key=lambda lazy: isinstance(lazy.anchor, Contraction), default=None
+        )
+        args: dict[Value, Term] = {}
+        for source in value.inputs:
+            if lead and source in anchored and _same_kernel(anchored[source], lead):
+                args[source] = anchored[source].term
+                continue
+            term: Term | None = self._broadcast(source, value.shape)
+            if lead and term:
+                term = terms.try_viewed(term, value.shape, lambda view: backward(view, lead.pending))
+            if term is None:
+                for other in anchored:
+                    self.stored(other)
+                return self._map(value)
+            args[source] = term
+        term = _apply(value.attrs["function"], value.dtype, *(args[source] for source in value.inputs))
+        return replace(lead, term=term) if lead else Lazy(term, value.shape)
+
+    def _concat(self, value: Value) -> Lazy:
+        for position, part in enumerate(value.inputs):
+            if value not in self._homes:
+                largest = max(
+                    value.inputs,
+                    key=lambda part: (not part.is_constant, sizes.guess(sizes.product(part.shape))),
+                )
+                self._part_of(value, position, self._lazies[largest].layout() or Strided.dense(largest.shape))
+            self._write(self._lazies[part], self._part_of(value, position, Strided.dense(part.shape)))
+        return Lazy(self._homes[value], value.shape)
+
+    def _guarded(
+        self, value: Value, change: Callable[[Strided], Strided], fill: Term, repeated: bool
+    ) -> Term:
+        """The first input under a view that passes its edges on the padded axes."""
+        shape = value.inputs[0].shape
+        body = self._viewed(value, change, repeated).term
+        axes = [
+            axis
+            for axis, amounts in enumerate(value.attrs["padding"])
+            if not all(sizes.at_most(n, 0) for n in amounts)
+        ]
+        if not axes:
+            return body
+        coordinates = (
+            Strided(shape, tuple(int(other == axis) for other in range(len(shape)))) for axis in axes
+        )
+        indices = [_index(change(coordinate)) for coordinate in coordinates]
+        return Term("guard", body.dtype, (body, fill, *indices), tuple(shape[axis] for axis in axes))
+
+    def _pad(self, value: Value) -> Lazy:
+        starts = tuple(-before for before, _ in value.attrs["padding"])
+        fill = self._broadcast(value.inputs[1], value.shape)
+        return Lazy(
+            self._guarded(
+                value, lambda view: view.slice(starts, value.shape, (1,) * value.rank), fill, False
+            ),
+            value.shape,
+        )
+
+    def _window(self, value: Value) -> Lazy:
+        taps, dilations = value.attrs["taps"], value.attrs["dilations"]
+        starts = tuple(-before for before, _ in value.attrs["padding"])
+        axes = [axis for axis, count in enumerate(taps) if count > 1]
+
+        def change(view: Strided) -> Strided:
+            outer = view.slice(starts, value.shape, value.attrs["strides"])
+            strides = tuple(view.strides[axis] * dilations[axis] for axis in axes)
+            return Strided(
+                outer.shape + tuple(taps[axis] for axis in axes), outer.strides + strides, outer.offset
+            )
+
+        # The window's reduction stands in for the fill.
+        body = self._guarded(value, change, Term("literal", value.inputs[0].dtype, attr=0), True)
+        return Lazy(
+            Term(
+                "window", value.dtype, (body,), (value.attrs["function"], tuple(taps[axis] for axis in axes))
+            ),
+            value.shape,
+        )
+
+    def _gather(self, value: Value) -> Lazy:
+        source, *positions = value.inputs
+        load, index_type = self.stored(source).term, self.target.index
+        assert load.view is not None
+        strides: list[Size] = [0] * value.rank
+        offsets: list[Term] = []
+        for size, stride, axis in zip(source.shape, load.strides, value.attrs["follows"], strict=True):
+            if axis is not None:
+                strides[axis] += stride
+                continue
+            position = _apply(
+                "at_most",
+                dt.int32,
+                self._broadcast(positions.pop(0), value.shape),
+                _size(size - 1, value.shape, dt.int32),
+            )
+            position = _apply(
+                "cast", index_type, _apply("at_least", dt.int32, position, _size(0, (), dt.int32))
+            )
+            offset = _apply("multiply", index_type, position, _size(stride, value.shape, index_type))
+            offsets = [_apply("add", index_type, offsets[0], offset) if offsets else offset]
+        view = Strided.of(value.shape, strides, load.view.offset)
+        return Lazy(Term("load", value.dtype, tuple(offsets), load.attr, view), value.shape)
+
+    def _reduce(self, value: Value) -> Lazy:
+        (source,) = value.inputs
+        rows, lazy = Rows(source.shape, value.attrs["axes"]), self._lazies[source]
+        if lazy.anchor != rows or lazy.pending:
+            lazy = self.unanchored(source)
+        return Lazy(Term("fold", value.dtype, (lazy.term,), value.attrs["function"]), value.shape, rows)
+
+    def _packed_contract(self, value: Value) -> Lazy:
+        x, weights, fill = value.inputs
+        leading = value.shape[:-3]
+        shape = (*leading, *x.shape[-3:])
+        if terms.cost(self.unanchored(x).term) > 2 * _CHEAP_TO_REPEAT:
+            self.stored(x)
+        packed = self.dense(weights).term
+        packed = terms.viewed(
+            packed, weights.shape, lambda view: view.expand((*leading, *weights.shape[len(leading) :]))
+        )
+        spec = Contraction(
+            self._broadcast(x, shape), shape, packed, self.unanchored(fill).term, **value.attrs
+        )
+        return Lazy(Term("product", value.dtype), value.shape, spec)
+
+
+def _is_one_stage(rows: Rows) -> bool:
+    """Whether each worker can have whole rows."""
+    length = sizes.guess(sizes.product(rows.shape[axis] for axis in rows.axes))
+    return length <= _LONG_ROW or sizes.guess(sizes.product(rows.shape)) >= length * _ROWS_FOR_ALL_WORKERS
+
+
+def _same_kernel(a: Lazy, b: Lazy) -> bool:
+    if a.anchor != b.anchor or a.pending != b.pending or a.shape != b.shape:
+        return False
+    folds = {term for term in terms.walk(a.term, b.term) if term.op == "fold"}
+    return len(folds) <= 1 or _is_one_stage(a.anchor)

@@ -1,0 +1,183 @@
+"""Turns dequantize, contract into integer contractions, in the operand types that the target multiplies best."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from kernlet.core import dtypes as dt
+from kernlet.core import sizes
+from kernlet.core.strided import Strided
+from kernlet.graph import fold
+from kernlet.graph import primitives as p
+from kernlet.graph.value import VIEWS, Value
+from kernlet.ir.intrinsics import dot_name
+from kernlet.ir.target import Target
+
+_MOST_PRODUCTS = (2**31 - 1) // 255**2  # that an int32 can sum
+
+
+class Viewed(NamedTuple):
+    """A value as the views that lead to it from another."""
+
+    source: Value
+    views: list[Value]
+
+    @staticmethod
+    def of(value: Value) -> Viewed:
+        views: list[Value] = []
+        while value.op in VIEWS:
+            views.insert(0, value)
+            value = value.inputs[0]
+        return Viewed(value, views)
+
+    @property
+    def function(self) -> str | None:
+        return self.source.attrs["function"] if self.source.op == "map" else None
+
+    def replay(self, operand: Value) -> Value:
+        """The same views of something that broadcasts to the source's shape."""
+        value = p.expand(operand, self.source.shape)
+        for view in self.views:
+            value = Value(view.op, (value,), view.shape, operand.dtype, view.attrs)
+        return value
+
+    def compact(self, operand: Value, uniform: Iterable[int]) -> Value | None:
+        """`replay`, with size 1 on the axes where it repeats. None unless those include the `uniform` ones."""
+        shape = self.views[-1].shape if self.views else self.source.shape
+        if all(size == 1 for size in operand.shape):
+            return p.reshape(operand, (1,) * len(shape))
+        aligned = (1,) * (self.source.rank - operand.rank) + operand.shape
+        layout: Strided | None = Strided.dense(aligned).expand(self.source.shape)
+        for view in self.views:
+            layout = layout and _applied(view, layout)
+        if layout is None or any(layout.strides[axis] != 0 for axis in uniform):
+            return None
+        value = self.replay(operand)
+        for axis, stride in enumerate(layout.strides):
+            value = p.slice_axis(value, axis, 0, 1) if stride == 0 else value
+        return value
+
+
+def _applied(view: Value, layout: Strided) -> Strided | None:
+    if view.op == "slice":
+        return layout.slice(view.attrs["starts"], view.shape, view.attrs["steps"])
+    if view.op == "transpose":
+        return layout.transpose(view.attrs["order"])
+    return layout.expand(view.shape) if view.op == "expand" else layout.reshape(view.shape)
+
+
+def _summed_axes(node: Value) -> tuple[list[int], list[int]]:
+    """Those of x, and those of w, along which one result's operands lie."""
+    w, depthwise = node.inputs[1], node.attrs["depthwise"]
+    pointwise = w.shape[-4:-2] == node.attrs["strides"] == (1, 1) and node.attrs["padding"] == (
+        (0, 0),
+        (0, 0),
+    )
+    return [*([] if pointwise else [-3, -2]), *([] if depthwise else [-1])], [-4, -3, -2]
+
+
+def _per_result(of_weights: Value) -> Value:
+    """Something that is uniform over w's summed axes, shaped to broadcast against the result."""
+    return p.reshape(of_weights, (*of_weights.shape[:-4], 1, 1, of_weights.shape[-1]))
+
+
+def _contract(node: Value, x: Value, w: Value, fill: Value | None = None) -> Value:
+    return p.contract(x, w, fill=fill, **node.attrs)
+
+
+def to_integer_contraction(node: Value) -> Value | None:
+    if node.op != "contract" or len(node.inputs) > 2:
+        return None
+    if sizes.guess(sizes.product(node.inputs[1].shape[-4:-1])) > _MOST_PRODUCTS:
+        return None
+    operands, scales = [], []
+    for viewed, summed in zip(map(Viewed.of, node.inputs), _summed_axes(node), strict=True):
+        if viewed.function != "dequantize" or viewed.source.inputs[0].dtype.size != 1:
+            return None
+        stored, scale, zero = viewed.source.inputs
+        if (compact := viewed.compact(scale, summed)) is None:
+            return None
+        operands.append(viewed.replay(p.cast(stored, dt.int16) - p.cast(zero, dt.int16)))
+        scales.append(compact)
+    return p.cast(_contract(node, *operands), dt.float32) * (scales[0] * _per_result(scales[1]))
+
+
+def _bytes_and_zero(operand: Value) -> tuple[Value, Value] | None:
+    """The 8-bit integers, and the int32 scalar subtracted from them, that make up an operand."""
+    if operand.dtype.size == 1:
+        return operand, p.literal(0, dt.int32)
+    viewed, zero = Viewed.of(operand), p.literal(0, dt.int16)
+    inner = Viewed(viewed.source, [])
+    if viewed.function == "subtract":
+        inner, zero = Viewed.of(viewed.source.inputs[0]), viewed.source.inputs[1]
+    if inner.function != "cast" or not (
+        inner.source.inputs[0].dtype.is_integer and inner.source.inputs[0].dtype.size == 1
+    ):
+        return None
+    stored = inner.source.inputs[0]
+    if (zeros := fold.known_numbers(zero)) is not None:
+        if (
+            not zeros.size
+            or zeros.min() != zeros.max()
+            or not stored.dtype.lowest <= zeros.min() <= stored.dtype.highest
+        ):
+            return None
+        zero = p.constant(zeros.min())
+    elif any(size != 1 for size in zero.shape) or [v.dtype for v in Viewed.of(zero).source.inputs[:1]] != [
+        stored.dtype
+    ]:
+        return None
+    return viewed.replay(inner.replay(stored)), p.cast(p.reshape(zero, ()), dt.int32)
+
+
+def _as_bytes(stored: Value, zero: Value, dtype: dt.DType) -> tuple[Value, Value]:
+    """The same differences, stored signed or unsigned."""
+    if stored.dtype is dtype:
+        return stored, zero
+    return p.cast(stored, dtype) ^ (-128 if dtype.is_signed else 128), zero + (
+        -128 if dtype.is_signed else 128
+    )
+
+
+def to_native_dots(target: Target) -> Callable[[Value], Value | None]:
+    """Bytes where the target has a dot product for them, else 16-bit pairs, which never saturate."""
+    byte_types = [
+        pair for pair in ((dt.int8, dt.int8), (dt.uint8, dt.int8)) if dot_name(*pair) in target.intrinsics
+    ]
+
+    def rule(node: Value) -> Value | None:
+        if node.op != "contract" or node.inputs[0].dtype.size > 2 or len(node.inputs) > 2:
+            return None
+        x, w = node.inputs
+        if dt.uint16 in (x.dtype, w.dtype):
+            return _contract(node, p.cast(x, dt.int32), p.cast(w, dt.int32))
+        w = p.cast(w, dt.int16)
+        if (parts := _bytes_and_zero(x)) is None:
+            return _contract(node, p.cast(x, dt.int16), w)
+        (x, zero), weights = parts, _signed_bytes(node.inputs[1]) if byte_types else None
+        if weights is None:
+            x = p.cast(x, dt.int16)
+        else:
+            x, zero = _as_bytes(x, zero, x.dtype if (x.dtype, dt.int8) in byte_types else byte_types[0][0])
+            w = weights
+        # The zero point comes out of the sum; padding holds it, and so counts for nothing.
+        sums = _per_result(p.reduce("sum", p.cast(w, dt.int32), range(w.rank - 4, w.rank - 1)))
+        product = _contract(node, x, w, p.cast(zero, x.dtype))
+        return (
+            product if node.inputs[0].dtype.size == 1 and zero.attrs.get("literal") else product - zero * sums
+        )
+
+    return rule
+
+
+def _signed_bytes(w: Value) -> Value | None:
+    """The weights as int8, if they fit."""
+    if w.dtype is dt.int8:
+        return w
+    if (numbers := fold.known_numbers(w)) is not None:
+        return p.cast(w, dt.int8) if numbers.size and numbers.min() >= -128 and numbers.max() <= 127 else None
+    if (parts := _bytes_and_zero(w)) is None:
+        return None
+    stored, zero = _as_bytes(*parts, dt.int8)
+    return stored if fold.known_numbers(zero) == 0 else None

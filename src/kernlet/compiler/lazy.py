@@ -1,0 +1,98 @@
+"""A value that no kernel has written yet."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from kernlet.core.sizes import Shape
+from kernlet.core.strided import Strided
+from kernlet.kernels import terms
+from kernlet.kernels.terms import Term
+
+
+class Rearrangement(NamedTuple):
+    """A reshape, or a transpose by `order`: a view that can be undone."""
+
+    before: Shape
+    after: Shape
+    order: tuple[int, ...] | None
+
+    def forward(self, view: Strided) -> Strided | None:
+        return view.reshape(self.after) if self.order is None else view.transpose(self.order)
+
+    def backward(self, view: Strided) -> Strided | None:
+        if self.order is None:
+            return view.reshape(self.before)
+        return view.transpose([self.order.index(axis) for axis in range(len(self.order))])
+
+
+def forward(view: Strided | None, steps: Sequence[Rearrangement]) -> Strided | None:
+    for step in steps:
+        view = view and step.forward(view)
+    return view
+
+
+def backward(view: Strided | None, steps: Sequence[Rearrangement]) -> Strided | None:
+    for step in reversed(steps):
+        view = view and step.backward(view)
+    return view
+
+
+def dense_in_order(shape: Shape, order: Sequence[int]) -> Strided:
+    """A layout without gaps that has these axes from the outermost to the innermost."""
+    return Strided.dense([shape[axis] for axis in order]).transpose(
+        [order.index(a) for a in range(len(shape))]
+    )
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """A term over `shape`.
+
+    With an anchor (a Contraction or Rows), the kernel's loops are fixed by it, so the term stays in the
+    anchor's shape, and `pending` holds the views that lead from there to the value's own shape.
+    """
+
+    term: Term
+    shape: Shape
+    anchor: Any = None
+    pending: tuple[Rearrangement, ...] = ()
+
+    @property
+    def is_stored(self) -> bool:
+        return self.term.is_plain_load and self.anchor is None
+
+    def rearranged(self, step: Rearrangement) -> Lazy | None:
+        if step.order is None and step.before == step.after:
+            return self
+        if self.anchor is None:
+            term = terms.try_viewed(self.term, self.shape, step.forward)
+            return term and Lazy(term, step.after)
+        if self.pending and self.pending[-1].order is step.order is None:
+            return replace(self, pending=self.pending[:-1]).rearranged(
+                step._replace(before=self.pending[-1].before)
+            )
+        return replace(self, pending=(*self.pending, step))
+
+    def layout(self) -> Strided | None:
+        """How the value is best laid out, in its own shape. None if a copy must follow the kernel."""
+        own = self.own_layout()
+        inner = [axis for axis, stride in enumerate(own.strides) if stride == 1]
+        if (view := forward(own, self.pending)) is not None:
+            return view
+        # A layout that is dense after some of the views serves too, if the kernel's vectors stay whole.
+        for count, step in enumerate(self.pending, 1):
+            dense = Strided.dense(step.after)
+            written, view = backward(dense, self.pending[:count]), forward(dense, self.pending[count:])
+            if written and view and all(written.strides[axis] == 1 for axis in inner):
+                return view
+        return None
+
+    def own_layout(self) -> Strided:
+        """The layout that follows the kernel's reads, in the term's shape."""
+        if isinstance(self.anchor, terms.Contraction):
+            return Strided.dense(self.shape)
+        source = terms.main_view(self.anchor.shape if self.anchor else self.shape, self.term)
+        return dense_in_order(self.shape, terms.memory_order(source, range(len(self.shape))))

@@ -1,0 +1,107 @@
+"""Turns jobs into kernels, by the target's skeletons and within its limits."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from kernlet.backends.device import ARENA, FIRST_OPERAND
+from kernlet.core import dtypes as dt
+from kernlet.core import sizes
+from kernlet.core.errors import UnsupportedError
+from kernlet.core.strided import Strided
+from kernlet.graph import primitives as p
+from kernlet.graph.value import Value
+from kernlet.ir.nodes import Instr
+from kernlet.ir.target import Target
+from kernlet.kernels import terms
+from kernlet.kernels.emitter import Built
+from kernlet.kernels.terms import Contraction, Job, Rows, Storage, Term
+
+
+def skeletons(target: Target) -> Any:
+    return importlib.import_module(f"kernlet.kernels.{'gpu' if target.work_groups else 'cpu'}")
+
+
+def pack_weights(node: Value, target: Target) -> Value | None:
+    """Replaces a contraction by one whose weights are in its kernel's order. Constant ones are folded so."""
+    if node.op != "contract":
+        return None
+    x, w, *fill = node.inputs
+    if 0 in node.shape or w.shape[-2] == 0:
+        return p.full(node.shape, 0, node.dtype)
+    taps = w.shape[-4:-2]
+    if taps == (1, 1) and node.attrs["strides"] != (1, 1) and node.attrs["padding"] == ((0, 0), (0, 0)):
+        for axis, stride in zip((x.rank - 3, x.rank - 2), node.attrs["strides"], strict=True):
+            x = p.slice_axis(x, axis, 0, node.shape[axis], stride)
+        node = Value(node.op, (x, w), node.shape, node.dtype, {**node.attrs, "strides": (1, 1)})
+    packed, tile = skeletons(target).pack_weights(node, target)
+    inputs = (x, packed, fill[0] if fill else p.literal(0, x.dtype))
+    return Value(
+        "packed_contract", inputs, node.shape, node.dtype, {**node.attrs, "taps": taps, "tile": tile}
+    )
+
+
+def kernels(job: Job, target: Target) -> list[Built]:
+    if 0 in job.shape:
+        return []
+    copies, job = _within_allocations(job, target)
+    family = skeletons(target)
+    if isinstance(job.anchor, Contraction):
+        built = family.contract_kernels(job, target)
+    elif isinstance(job.anchor, Rows):
+        built = family.reduce_kernels(job, target)
+    elif job.anchor is None:
+        built = family.map_kernels(job, target)
+    else:
+        built = job.anchor.kernels(job, target)
+    for one in built:
+        one.kernel.tasks *= sizes.less(0, sizes.product(job.shape))
+        if not target.has_float64 and any(
+            instr.dtype is dt.float64 for instr in _instructions(one.kernel.body)
+        ):
+            raise UnsupportedError("got float64, which this device lacks; expected float32")
+    return [*(one for copy in copies for one in kernels(copy, target)), *built]
+
+
+def _instructions(body: Sequence[Instr]) -> Iterator[Instr]:
+    for instr in body:
+        yield instr
+        yield from _instructions([*getattr(instr, "body", ()), *getattr(instr, "orelse", ())])
+
+
+def reads(job: Job) -> list[Term]:
+    """Every load of the job."""
+    parts = vars(job.anchor).values() if hasattr(job.anchor, "__dict__") else ()
+    return terms.loads(job.term, *(part for part in parts if isinstance(part, Term)))
+
+
+def _within_allocations(job: Job, target: Target) -> tuple[list[Job], Job]:
+    """Copies operands to the arena until the job's memory lies in few enough allocations."""
+    read = {load.attr: load.dtype for load in reads(job)}
+    excess = len({ARENA, job.out.attr.slot, *(storage.slot for storage in read)}) - target.max_allocations
+    operands = [storage for storage in read if storage.slot >= FIRST_OPERAND and storage is not job.out.attr]
+    moved = {old: Storage(ARENA, old.nbytes) for old in operands[: max(excess, 0)]}
+    if not moved:
+        return [], job
+    copies = []
+    for old, new in moved.items():
+        view = Strided.dense((old.nbytes // read[old].size,))
+        copies.append(
+            Job(view.shape, *(Term("load", read[old], attr=storage, view=view) for storage in (old, new)))
+        )
+
+    def redirected(root: Any) -> Any:
+        return terms.rewritten(
+            root, lambda t: replace(t, attr=moved.get(t.attr, t.attr)) if t.op == "load" else t
+        )
+
+    anchor = job.anchor
+    if hasattr(anchor, "__dict__"):
+        anchor = replace(
+            anchor,
+            **{name: redirected(part) for name, part in vars(anchor).items() if isinstance(part, Term)},
+        )
+    return copies, replace(job, term=redirected(job.term), anchor=anchor)

@@ -1,0 +1,171 @@
+"""The road from a graph to a Plan."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from kernlet.backends.device import ARENA, CONSTANTS, FIRST_OPERAND, Device
+from kernlet.compiler import integers, lower, requantize
+from kernlet.compiler.fuse import Fusion
+from kernlet.core import cache, debug, sizes
+from kernlet.core.sizes import Expr
+from kernlet.core.strided import Strided
+from kernlet.graph.tracing import Graph, require, tracing
+from kernlet.graph.value import Value
+from kernlet.ir.target import Target
+from kernlet.kernels.emitter import Built
+from kernlet.kernels.terms import Job, Storage
+from kernlet.runtime.plan import ALIGNMENT, Check, Plan, Port, Step, Temporary
+from kernlet.runtime.size_table import SizeTable
+
+Rule = Callable[[Value], Value | None]
+
+
+def passes(target: Target) -> dict[str, Rule]:
+    """Rewrites that change speed, and results only by rounding. They run in this order."""
+    return {
+        "integer contractions": integers.to_integer_contraction,
+        "native dots": integers.to_native_dots(target),
+        "requantize": requantize.fold_into_quantize,
+    }
+
+
+def schedule(
+    graph: Graph, target: Target, views: dict[int, Strided] | None = None, without: Collection[str] = ()
+) -> list[tuple[Job, list[Built]]]:
+    """The jobs in order, with their kernels. `without` names passes, or "fusion", to leave out."""
+    with tracing(graph):
+        for name, rule in passes(target).items():
+            if name not in without:
+                graph = graph.rewritten(rule)
+        graph = graph.rewritten(lambda node: lower.pack_weights(node, target))
+        jobs = Fusion(graph, target, views or {}, "fusion" not in without).jobs
+        for job in jobs:
+            count = sizes.product(job.anchor.shape if hasattr(job.anchor, "shape") else job.shape)
+            if target.work_groups:
+                require(
+                    sizes.less(count, 2**31),
+                    "got a tensor of {} elements, expected fewer than 2**31 on a GPU",
+                    count,
+                )
+    return [(job, lower.kernels(job, target)) for job in jobs]
+
+
+def plan(
+    graph: Graph, device: Device, views: dict[int, Strided] | None = None, without: Collection[str] = ()
+) -> Plan:
+    start = time.perf_counter()
+    scheduled = schedule(graph, device.target, views, without)
+    table, constants = SizeTable(), _Constants()
+    sources: dict[str, int] = {}
+    temporaries: dict[Storage, Temporary] = {}
+    positions: dict[Storage, int] = {}
+    steps = []
+    for built in (built for _, kernels in scheduled for built in kernels if built.kernel.tasks != 0):
+        buffers = []
+        for storage in built.storages:
+            if storage.slot == ARENA:
+                first = temporaries[storage].first if storage in temporaries else len(steps)
+                temporaries[storage] = Temporary(table.add(storage.nbytes), first, len(steps))
+                buffers.append((ARENA, positions.setdefault(storage, len(positions))))
+            else:
+                buffers.append((storage.slot, constants.place(storage) if storage.slot == CONSTANTS else 0))
+        kernel = built.kernel
+        number = sources.setdefault(device.generate(kernel), len(sources))
+        references = [table.add(size) for size in kernel.sizes]
+        steps.append(
+            Step(
+                built.name,
+                number,
+                table.add(kernel.tasks),
+                kernel.group_size,
+                table.add(built.work),
+                buffers,
+                references,
+            )
+        )
+
+    generated = time.perf_counter()
+    code = (
+        cache.remembered(
+            cache.key("code", device.fingerprint, *sources), lambda: device.compile(list(sources))
+        )
+        if sources
+        else b""
+    )
+    debug.show(
+        lambda: (
+            "\n\n".join(sources) + f"\n{len(steps)} launches of {len(sources)} kernels: planned in "
+            f"{generated - start:.3f} s, compiled in {time.perf_counter() - generated:.3f} s"
+        )
+    )
+
+    def port(name: str, value: Value) -> Port:
+        quant = value.quant and (value.quant.scale, value.quant.zero_point, value.quant.axis)
+        shown = [size if isinstance(size, int) else repr(size) for size in value.shape]
+        return Port(name, shown, [table.add(size) for size in value.shape], value.dtype.name, quant)
+
+    def detail(item: Any) -> Any:
+        if isinstance(item, tuple | list):
+            return [detail(part) for part in item]
+        return table.add(item) if isinstance(item, int | Expr) else str(item)
+
+    return Plan(
+        inputs=[port(*item) for item in graph.inputs.items()],
+        outputs=[port(*item) for item in graph.outputs.items()],
+        checks=[
+            Check(table.add(condition), check.message, detail(check.details))
+            for condition, check in graph.checks.items()
+        ],
+        steps=steps,
+        temporaries=list(temporaries.values()),
+        in_place=_in_place([job for job, _ in scheduled], len(graph.inputs), len(graph.outputs)),
+        sizes=table.entries,
+        code=code,
+        constants=constants.joined(),
+    )
+
+
+class _Constants:
+    def __init__(self) -> None:
+        self._offsets: dict[Storage, int] = {}
+        self._end = 0
+
+    def place(self, storage: Storage) -> int:
+        if storage not in self._offsets:
+            assert storage.contents is not None
+            self._offsets[storage] = self._end
+            self._end += storage.contents.nbytes + -storage.contents.nbytes % ALIGNMENT
+        return self._offsets[storage]
+
+    def joined(self) -> np.ndarray:
+        memory = np.zeros(self._end + 2 * ALIGNMENT, np.uint8)
+        memory = memory[-memory.ctypes.data % ALIGNMENT :][: self._end + ALIGNMENT]
+        for storage, offset in self._offsets.items():
+            assert storage.contents is not None
+            memory[offset : offset + storage.contents.nbytes] = storage.contents.reshape(-1).view(np.uint8)
+        return memory
+
+
+def _in_place(jobs: list[Job], inputs: int, outputs: int) -> list[tuple[int, int]]:
+    """The inputs and outputs that may be the same memory: no element is read after it is overwritten."""
+    pairs = {(i, o) for i in range(inputs) for o in range(outputs)}
+    written: set[int] = set()
+    for job in jobs:
+        output = job.out.attr.slot - FIRST_OPERAND - inputs
+        for load in lower.reads(job):
+            same_element = (
+                job.anchor is None
+                and not load.args
+                and load.view == job.out.view
+                and load.dtype.size == job.out.dtype.size
+            )
+            pairs -= {
+                (load.attr.slot - FIRST_OPERAND, o) for o in (written if same_element else {*written, output})
+            }
+        written.add(output)
+    return sorted(pairs)

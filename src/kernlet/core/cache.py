@@ -1,0 +1,112 @@
+"""The disk cache. It is disposable: a missing, stale or damaged entry costs time and nothing else."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import mmap
+import os
+import stat
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import xxhash
+
+MAX_BYTES = 4 << 30
+ALIGNMENT = 64  # of an entry's contents in memory; the checksum fills the space before them
+
+
+def key(*parts: Any) -> str:
+    """A name for what these bytes-like objects or printable values determine, given Kernlet's own code."""
+    digest = xxhash.xxh3_128(_own_code())
+    for part in parts:
+        data = memoryview(part if isinstance(part, bytes | memoryview | mmap.mmap) else repr(part).encode())
+        digest.update(b"%d:" % data.nbytes)
+        digest.update(data)
+    return digest.hexdigest()
+
+
+@functools.cache
+def _own_code() -> bytes:
+    digest = xxhash.xxh3_128()
+    for folder, folders, names in os.walk(os.path.dirname(os.path.dirname(__file__))):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(names):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                digest.update(file.read())
+    return digest.digest()
+
+
+def _folder() -> str:
+    """Raises OSError unless nobody else can put code there."""
+    path = os.environ.get("KERNLET_CACHE_DIR")
+    if not path:
+        import platformdirs
+
+        path = platformdirs.user_cache_dir("kernlet")
+        if not os.path.isabs(path):
+            raise FileNotFoundError("there is no home folder")
+    os.makedirs(path, mode=0o700, exist_ok=True)
+    status = os.stat(path)
+    if os.name == "posix" and (status.st_uid not in (0, os.getuid()) or status.st_mode & _OTHERS_WRITE):
+        raise PermissionError(f"others can write to {path}")
+    return path
+
+
+_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
+
+
+def read(name: str) -> memoryview | None:
+    """An entry, mapped into memory."""
+    try:
+        with open(os.path.join(_folder(), f"{name}.kernlet"), "rb") as file:
+            entry = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except (OSError, ValueError):  # ValueError: an empty file
+        return None
+    contents = entry[ALIGNMENT:]
+    return contents if entry[:ALIGNMENT] == _checksum(name, [contents]) else None
+
+
+def _checksum(name: str, pieces: Sequence[Any]) -> bytes:
+    digest = xxhash.xxh3_128(name.encode())
+    for piece in pieces:
+        digest.update(piece)
+    return digest.digest().ljust(ALIGNMENT)
+
+
+def write(name: str, pieces: Sequence[Any]) -> None:
+    """Stores the pieces end to end, atomically."""
+    with contextlib.suppress(OSError):
+        folder = _folder()
+        draft = os.path.join(folder, f"{name}-{os.getpid()}-{threading.get_ident()}.kernlet")
+        try:
+            with open(draft, "xb", opener=functools.partial(os.open, mode=0o644)) as file:
+                file.writelines([_checksum(name, pieces), *pieces])
+                written = file.tell()
+            os.replace(draft, os.path.join(folder, f"{name}.kernlet"))
+        except BaseException:
+            os.unlink(draft)
+            raise
+        if written > 1 << 20 or name.startswith(
+            "00"
+        ):  # listing the folder for every small entry would be slow
+            _evict(folder)
+
+
+def _evict(folder: str) -> None:
+    entries = [entry for entry in os.scandir(folder) if entry.name.endswith(".kernlet")]
+    total = 0
+    for entry in sorted(entries, key=lambda entry: -max(entry.stat().st_atime, entry.stat().st_mtime)):
+        total += entry.stat().st_size
+        if total > MAX_BYTES:
+            os.unlink(entry.path)
+
+
+def remembered(name: str, make: Callable[[], bytes]) -> bytes:
+    """A small entry, made and stored if it is not there."""
+    if (entry := read(name)) is not None:
+        return bytes(entry)
+    contents = make()
+    write(name, [contents])
+    return contents

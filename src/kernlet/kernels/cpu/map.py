@@ -1,0 +1,61 @@
+"""Element-wise work, copies, gathers and windows."""
+
+from __future__ import annotations
+
+from kernlet.core import sizes
+from kernlet.core.sizes import Size
+from kernlet.ir.nodes import Instr
+from kernlet.ir.target import Target
+from kernlet.kernels import normalize, terms
+from kernlet.kernels.cpu.sweep import lanes_for, register_lanes, sweep
+from kernlet.kernels.emitter import Built, Emitter, Point
+from kernlet.kernels.terms import Job
+
+_TASK_ELEMENTS = 4096
+_TRANSPOSED_SIDE = 64  # a square of this side keeps both its source and its result in the first cache
+
+
+def map_kernels(job: Job, target: Target) -> list[Built]:
+    job = normalize.map_job(job)
+    job, transposes = _with_rows(job)
+    *outer, rows, columns = job.shape
+    b = Emitter(target)
+    lanes = lanes_for(target, job.term, job.out)
+
+    # A task is a block of short rows, or a piece of a long one.
+    piece = _TRANSPOSED_SIDE if transposes else _TASK_ELEMENTS
+    pieces = sizes.maximum(columns // piece, 1)  # the last one takes what is left over
+    block = sizes.maximum(_TASK_ELEMENTS // sizes.minimum(sizes.maximum(columns, 1), piece), 1)
+    extents = [*outer, sizes.ceil_div(rows, block), pieces]
+    with b.work_items(sizes.product(extents)) as task:
+        *coordinates, row_block, column_piece = b.unravel(task, extents)
+        start = column_piece * piece
+        count: Size | Instr = columns
+        if pieces != 1:
+            is_last = column_piece.eq(pieces - 1)
+            count = (
+                piece
+                if sizes.divides(piece, columns) and isinstance(columns, int)
+                else b.select(is_last, columns - start, piece)
+            )
+        with b.loop(row_block * block, b.min((row_block + 1) * block, rows) if rows != 1 else 1) as row:
+
+            def at(column: Instr, lanes: int, mask: Instr | None) -> Point:
+                return Point(b, [*coordinates, row, start + column], -1, lanes, mask)
+
+            sweep(b, count, lanes, at, job.term, job.out)
+    per_vector = terms.cost(job.term) + 2 + (lanes if transposes else 0)
+    vectors = sizes.product(job.shape[:-1]) * sizes.ceil_div(
+        columns, register_lanes(target, job.term, job.out)
+    )
+    return [b.built("map", vectors * per_vector // 2)]
+
+
+def _with_rows(job: Job) -> tuple[Job, bool]:
+    """The job with at least two axes. If it transposes, the rows are the source's innermost axis."""
+    axes: list[tuple[Size, int | None]] = [(size, axis) for axis, size in enumerate(job.shape)]
+    source = terms.main_view(job.shape, job.term)
+    transposes = source.strides[-1] not in (0, 1) and 1 in source.strides
+    if transposes:
+        axes.insert(-1, axes.pop(source.strides.index(1)))
+    return terms.rearranged(job, [(1, None), *axes] if len(axes) == 1 else axes), transposes

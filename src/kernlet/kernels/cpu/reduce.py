@@ -1,0 +1,199 @@
+"""Reductions, and the maps that spread their results back over the reduced axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from kernlet.core import dtypes as dt
+from kernlet.core import sizes
+from kernlet.core.sizes import THREADS, Size
+from kernlet.ir.nodes import Instr, Operand
+from kernlet.ir.target import Target
+from kernlet.kernels import normalize, terms
+from kernlet.kernels.cpu.sweep import first_lanes, lanes_for, register_lanes, sweep
+from kernlet.kernels.emitter import Built, Emitter, Point
+from kernlet.kernels.normalize import Reduction
+from kernlet.kernels.reducers import Reducer, State, read
+from kernlet.kernels.stages import Partials
+from kernlet.kernels.terms import Job, Term
+
+_SHARE_ELEMENTS = 16384  # a smaller share of an axis does not repay the second stage
+_TASK_ELEMENTS = 4096
+_SHORT_ROW = 16  # vectors; shorter rows gain nothing from several accumulators
+
+
+def reduce_kernels(job: Job, target: Target) -> list[Built]:
+    nest = _Nest(normalize.reduce_job(job), target)
+    return [nest.build(), *([nest.partials.second_stage(target)] if nest.shares != 1 else [])]
+
+
+class _Nest:
+    """Vectors lie along the input's innermost axis, whether that is reduced or kept."""
+
+    def __init__(self, reduction: Reduction, target: Target) -> None:
+        self.b = Emitter(target)
+        self.reduction = reduction
+        self.job, self.kept, self.reduced = reduction.job, reduction.kept, reduction.reduced
+        self.lanes = register_lanes(target, *reduction.folds)
+        # Four accumulators hide the latency of an addition. With positions, or much arithmetic, they would spill.
+        is_light = all(terms.cost(fold) < 8 and not fold.attr.startswith("arg") for fold in reduction.folds)
+        self.wide = self.lanes * (4 if is_light else 2)
+        length = sizes.product(self.reduced)
+        if reduction.along_reduced:
+            self.block = sizes.maximum(_TASK_ELEMENTS // sizes.maximum(length, 1), 1)
+        else:
+            self.block = self.wide = (
+                min(self.wide, self.kept[-1]) if isinstance(self.kept[-1], int) else self.wide
+            )
+            self.wide = max(self.wide, 1)
+            length = length * self.wide
+        self.extents = [*self.kept[:-1], sizes.ceil_div(self.kept[-1], sizes.maximum(self.block, 1))]
+        self.shares: Size = 1
+        if (
+            len(reduction.folds) == 1
+            and not reduction.spreads
+            and not sizes.at_most(256, sizes.product(self.extents))
+        ):
+            wanted = (THREADS - 1) * 8 // sizes.maximum(sizes.product(self.extents), 1)
+            self.shares = sizes.maximum(
+                sizes.minimum(sizes.minimum(wanted, length // _SHARE_ELEMENTS), self.reduced[0]), 1
+            )
+            if sizes.at_most(length, 2 * _SHARE_ELEMENTS - 1):
+                self.shares = 1
+        self.partials = Partials(reduction, self.shares)
+
+    def build(self) -> Built:
+        b = self.b
+        with b.work_items(self.shares * sizes.product(self.extents)) as task:
+            self.share, *outer, block = b.unravel(task, [self.shares, *self.extents])
+            self.start = self.share * self.reduced[0] // self.shares
+            self.stop = (self.share + 1) * self.reduced[0] // self.shares
+            first, count = block * self.block, self.kept[-1]
+            if self.reduction.along_reduced:
+                with b.loop(first, b.min(first + self.block, count)) as row:
+                    self._finish([*outer, row], 1, None)
+            else:
+                self._columns(outer, first, count)
+        vectors = sizes.product(self.job.shape) // self.lanes + sizes.product(self.kept)
+        return b.built("reduce", vectors * (terms.cost(self.job.term) + 1) // 2)
+
+    def _columns(self, outer: list[Instr], first: Instr, count: Size) -> None:
+        b = self.b
+        if sizes.at_most(self.wide, count):
+            self._finish([*outer, b.min(first, count - self.wide)], self.wide, None)
+            return
+        with b.when(b.size(count) >= self.wide):
+            self._finish([*outer, b.min(first, count - self.wide)], self.wide, None)
+        with b.otherwise(), b.loop(0, count, self.lanes) as column:
+            self._finish([*outer, column], self.lanes, first_lanes(b, count - column, self.lanes))
+
+    def _finish(self, kept: list[Instr], lanes: int, mask: Instr | None) -> None:
+        """Computes and stores all that belongs to these kept coordinates."""
+        b, job = self.b, self.job
+        given: dict[Term, Instr] = {}
+
+        def across(reduced: Sequence[Operand]) -> Point:
+            return Point(b, [*kept, *reduced], len(kept) - 1, lanes, mask, given)
+
+        def along(reduced: Sequence[Operand], lanes: int, mask: Instr | None) -> Point:
+            return Point(b, [*kept, *reduced], -1, lanes, mask, given)
+
+        for fold in self.reduction.folds:
+            state = (
+                self._along(fold, along)
+                if self.reduction.along_reduced
+                else self._across(fold, across, lanes)
+            )
+            given[fold] = state[-1]
+
+        def store(point: Point) -> None:
+            point.store(job.out, point.evaluate(job.term))
+
+        if self.shares != 1:
+            with b.when(b.size(self.shares) > 1):
+                self.partials.store(across([self.share]), state)
+            with b.otherwise():
+                store(across([]))
+        elif not self.reduction.spreads:
+            store(across([]))
+        elif self.reduction.along_reduced:
+            with b.loop(0, sizes.product(self.reduced[:-1])) as line:
+                outer = b.unravel(line, self.reduced[:-1])
+                width = lanes_for(b.target, job.term, job.out)
+                sweep(
+                    b, self.reduced[-1], width, lambda i, *rest: along([*outer, i], *rest), job.term, job.out
+                )
+        else:
+            with b.loop(0, sizes.product(self.reduced)) as position:
+                store(across(b.unravel(position, self.reduced)))
+
+    def _across(self, fold: Term, at: Callable[[Sequence[Operand]], Point], lanes: int) -> State:
+        b, body = self.b, fold.args[0]
+        reducer = Reducer(b, fold.attr, body.dtype)
+        inner = sizes.product(self.reduced[1:])
+
+        def element(position: Instr) -> State:
+            point = at(b.unravel(position, self.reduced))
+            # The hardware follows only a few streams, and each row here is one.
+            for load in terms.loads(body):
+                if load.is_plain_load and load.view and point.step(load.view) == 1 and point.mask is None:
+                    for ahead in range(0, lanes, 64 // load.dtype.size):
+                        b.prefetch(
+                            b.buffer_of(load.attr, load.dtype),
+                            point.position(load.view) + (2 * lanes + ahead),
+                        )
+            return reducer.element(point.vector(body), lambda: position)
+
+        return reducer.over(
+            self.start * inner, self.stop * inner, 1, element, lanes, sizes.product(self.reduced)
+        )
+
+    def _along(self, fold: Term, at: Callable[[Sequence[Operand], int, Instr | None], Point]) -> State:
+        b, body, length = self.b, fold.args[0], self.reduced[-1]
+        reducer = Reducer(b, fold.attr, body.dtype)
+
+        def line(number: Instr, start: Instr, stop: Instr) -> State:
+            outer = b.unravel(number, self.reduced[:-1])
+
+            def element(
+                i: Instr, lanes: int, mask: Instr | None = None, counted: Instr | None = None
+            ) -> State:
+                def position() -> Instr:
+                    return (number * length + i).cast(dt.int32) + b.iota(lanes, dt.int32)
+
+                value = at([*outer, i], lanes, mask).vector(body)
+                return reducer.element(value, position, mask if counted is None else counted)
+
+            return self._line(reducer, element, start, stop)
+
+        if len(self.reduced) == 1:
+            return reducer.narrowed(line(b.value(0), self.start, self.stop))
+        inner, ends = sizes.product(self.reduced[1:-1]), (b.value(0), b.value(length))
+        lines = sizes.product(self.reduced[:-1])
+        total = reducer.over(
+            self.start * inner, self.stop * inner, 1, lambda n: line(n, *ends), self.lanes, lines
+        )
+        return reducer.narrowed(total)
+
+    def _line(self, reducer: Reducer, element: Callable[..., State], start: Instr, stop: Instr) -> State:
+        """Reduces a stretch of the innermost axis to one vector."""
+        b, lanes, wide, length = self.b, self.lanes, self.wide, self.reduced[-1]
+        total = reducer.variables(reducer.start(lanes))
+        done = start
+        if not sizes.at_most(length, _SHORT_ROW * lanes - 1):
+            is_long = stop - start >= _SHORT_ROW * lanes
+            done = b.select(is_long, stop - (stop - start) % wide, start)
+            with b.when(is_long):
+                state = reducer.over(start, done, wide, lambda i: element(i, wide), wide, length // wide)
+                reducer.update(total, reducer.narrowed(state, lanes))
+        whole = stop - (stop - start) % lanes
+        with b.loop(done, whole, lanes) as i:
+            reducer.update(total, element(i, lanes))
+        if self.shares != 1 or not sizes.divides(lanes, length):
+            with b.when(whole < stop):
+                with b.when(stop >= lanes):
+                    fresh = ~first_lanes(b, lanes - (stop - whole), lanes)
+                    reducer.update(total, element(stop - lanes, lanes, counted=fresh))
+                with b.otherwise():
+                    reducer.update(total, element(whole, lanes, first_lanes(b, stop - whole, lanes)))
+        return read(total)

@@ -1,0 +1,279 @@
+"""Turns terms into IR. All skeletons share this; they differ in which points they visit, and how."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kernlet.core import dtypes as dt
+from kernlet.core import sizes
+from kernlet.core.sizes import Expr, Size
+from kernlet.core.strided import Strided
+from kernlet.ir.builder import Builder
+from kernlet.ir.nodes import Buffer, Instr, Kernel, Operand
+from kernlet.ir.target import Target
+from kernlet.kernels import elements, terms
+from kernlet.kernels.reducers import Reducer, State, read
+from kernlet.kernels.terms import Storage, Term
+
+_MOST_UNROLLED_TAPS = 9
+_WIDEST_SHUFFLED_STEP = 4
+
+
+class Built(NamedTuple):
+    name: str  # for profiles
+    kernel: Kernel
+    storages: list[Storage]  # for each of the kernel's buffers
+    work: Size  # roughly, in cycles of one CPU core
+
+
+class Emitter(Builder):
+    """A Builder that knows which Storage each buffer is."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._buffers: dict[tuple[Storage, dt.DType], Buffer] = {}
+        self._slots: dict[int, int] = {}
+
+    def buffer_of(self, storage: Storage, dtype: dt.DType) -> Buffer:
+        key = storage, elements.memory_type(dtype)
+        if key not in self._buffers:
+            self._buffers[key] = self.buffer(key[1], self._slots.setdefault(storage.slot, len(self._slots)))
+        return self._buffers[key]
+
+    def built(self, name: str, work: Size) -> Built:
+        return Built(name, self.kernel, [storage for storage, _ in self._buffers], work)
+
+
+class Point:
+    """Coordinates at which terms are evaluated, for `lanes` neighbours along `axis` at once.
+
+    A term that is the same in all lanes evaluates to a scalar. `mask` switches lanes off, but never all of
+    them. `given` holds the values of terms that the skeleton has computed. `aligned` says what the
+    coordinate on `axis` is a multiple of.
+    """
+
+    def __init__(
+        self,
+        b: Emitter,
+        coordinates: Sequence[Operand],
+        axis: int = -1,
+        lanes: int = 1,
+        mask: Instr | None = None,
+        given: dict[Term, Instr] | None = None,
+        aligned: int = 1,
+    ) -> None:
+        self.b = b
+        self.coordinates = list(coordinates)
+        self.axis = axis % max(len(coordinates), 1)
+        self.lanes = lanes
+        self.mask = mask
+        self.aligned = aligned
+        self.values = dict(given or {})
+        self._guard: Instr | None = None  # a scalar condition that switches off all lanes
+
+    def _inner(self, *more: Operand) -> Point:
+        """This point with further coordinates, for use inside a block that its values must not leave."""
+        inner = copy.copy(self)
+        inner.coordinates, inner.values = [*self.coordinates, *more], {}
+        return inner
+
+    # Addresses
+
+    def position(self, view: Strided) -> Instr:
+        """Of the first lane."""
+        position = self.b.value(view.offset)
+        for coordinate, stride in zip(self.coordinates, view.strides, strict=False):
+            position = position + self.b.value(coordinate) * stride if stride != 0 else position
+        return position
+
+    def step(self, view: Strided) -> Size:
+        return view.strides[self.axis] if self.lanes > 1 else 0
+
+    def _alignment(self, view: Strided) -> int:
+        others = [stride for axis, stride in enumerate(view.strides) if axis != self.axis]
+        aligned = self.aligned
+        while not all(sizes.divides(aligned, size) for size in (view.offset, *others)):
+            aligned //= 2
+        return aligned
+
+    def _spread(self, first: Instr, step: Size) -> Instr:
+        if step == 0:
+            return first
+        return first + self.b.iota(self.lanes, first.dtype) * self.b.value(step, first.dtype)
+
+    def _active(self) -> Instr | None:
+        if self.mask is None or self._guard is None:
+            return self._guard if self.mask is None else self.mask
+        return self.mask & self._guard
+
+    # Terms
+
+    def evaluate(self, term: Term) -> Instr:
+        if term not in self.values:
+            self.values[term] = getattr(self, f"_evaluate_{term.op}")(term)
+        return self.values[term]
+
+    def vector(self, term: Term) -> Instr:
+        return self.b.value(self.evaluate(term), lanes=self.lanes)
+
+    def _evaluate_literal(self, term: Term) -> Instr:
+        return elements.literal(self.b, term.attr, term.dtype)
+
+    def _evaluate_index(self, term: Term) -> Instr:
+        assert term.view is not None
+        return self._spread(self.position(term.view).cast(term.dtype), self.step(term.view))
+
+    def _evaluate_apply(self, term: Term) -> Instr:
+        args = [self.evaluate(arg) for arg in term.args]
+        return elements.evaluate(term.attr, args, [arg.dtype for arg in term.args], term.dtype)
+
+    def _evaluate_load(self, term: Term) -> Instr:
+        assert term.view is not None
+        b, buffer = self.b, self.b.buffer_of(term.attr, term.dtype)
+        position, step, aligned = self.position(term.view), self.step(term.view), self._alignment(term.view)
+        if term.args:
+            position, aligned = position + self.evaluate(term.args[0]), 1
+        if position.lanes > 1:
+            value = b.load(buffer, self._spread(position, step), mask=self._active())
+        elif step == 0:
+            fixed = position.depth == 0 and self._guard is None and term.attr.nbytes != 0
+            value = b.load(
+                buffer, position, mask=self._guard, invariant=fixed and not any(map(_moves, term.strides))
+            )
+        else:
+            value = self._load_lanes(buffer, position, step, aligned)
+        return value.ne(0) if term.dtype is dt.bool_ else value
+
+    def _load_lanes(self, buffer: Buffer, first: Instr, step: Size, aligned: int) -> Instr:
+        b, mask = self.b, self._active()
+        if step == 1:
+            return b.load(buffer, first, self.lanes, mask, aligned=aligned)
+        on_cpu = not b.target.work_groups
+        if on_cpu and isinstance(step, Expr) and sizes.at_most(step, 1):  # an axis that may be broadcast
+            value = b.var(b.value(b.load(buffer, first, mask=self._guard), lanes=self.lanes))
+            with b.when(b.size(step).eq(1)):
+                value.set(b.load(buffer, first, self.lanes, mask))
+            return value.get()
+        if on_cpu and mask is None and isinstance(step, int) and abs(step) <= _WIDEST_SHUFFLED_STEP:
+            # Two overlapping loads of a power of two, so that nothing past the last lane is read.
+            reach = abs(step) * (self.lanes - 1)
+            width = 1 << reach.bit_length() - 1
+            low = first - reach if step < 0 else first
+            halves = [b.load(buffer, low, width), b.load(buffer, low + (reach + 1 - width), width)]
+            picks = [
+                at if at < width else at + 2 * width - reach - 1 for at in range(0, reach + 1, abs(step))
+            ]
+            return b.shuffle(halves, picks[::-1] if step < 0 else picks)
+        if mask is None:
+            return b.join([b.load(buffer, first + lane * step) for lane in range(self.lanes)])
+        return b.load(buffer, self._spread(first, step), mask=mask)
+
+    def store(self, out: Term, value: Instr) -> None:
+        assert out.view is not None
+        b, buffer = self.b, self.b.buffer_of(out.attr, out.dtype)
+        value = b.value(value, lanes=self.lanes).cast(buffer.dtype)
+        position, step = self.position(out.view), self.step(out.view)
+        if step == 1 or self.lanes == 1:
+            b.store(buffer, position, value, self.mask, aligned=self._alignment(out.view) if step == 1 else 1)
+        elif self.mask is None:
+            for lane in range(self.lanes):
+                b.store(buffer, position + lane * step, value[lane])
+        else:
+            b.store(buffer, b.value(self._spread(position, step), lanes=self.lanes), value, self.mask)
+
+    # Padding and windows
+
+    def _guarded(self, guard: Term) -> tuple[Instr, Instr]:
+        """Which lanes are inside, and the body's value in those."""
+        inner = self._inner()
+        inside = self.b.const(True, dt.bool_)
+        for index, limit in zip(guard.args[2:], guard.attr, strict=True):
+            within = self.evaluate(index).cast(dt.uint32) < self.b.value(limit, dt.uint32)
+            inside = inside & within
+            if within.lanes > 1:
+                inner.mask = within if inner.mask is None else inner.mask & within
+            else:
+                inner._guard = within if inner._guard is None else inner._guard & within
+        if self.b.target.work_groups or inner._guard is None:
+            return inside, inner.evaluate(guard.args[0])
+        # A CPU has no cheap masked access of every type, but predicts branches well.
+        value = self.b.var(self.b.const(0, elements.register_type(guard.dtype), self.lanes))
+        with self.b.when(inner._guard):
+            inner._guard = None
+            value.set(inner.evaluate(guard.args[0]))
+        return inside, value.get()
+
+    def _all_inside(self, guard: Term) -> Instr:
+        """Whether every lane is inside, at every tap of the window that the guard is in."""
+        inside = self.b.const(True, dt.bool_)
+        for index, limit in zip(guard.args[2:], guard.attr, strict=True):
+            assert index.view is not None
+            rank = len(self.coordinates)
+            taps = zip(index.view.shape[rank:], index.view.strides[rank:], strict=True)
+            reaches = [
+                (self.lanes - 1) * self.step(index.view),
+                *((count - 1) * stride for count, stride in taps),
+            ]
+            first = self.position(index.view)
+            inside = inside & (first + sum(sizes.minimum(reach, 0) for reach in reaches) >= 0)
+            inside = inside & (first + sum(sizes.maximum(reach, 0) for reach in reaches) < limit)
+        return inside
+
+    def _evaluate_guard(self, term: Term) -> Instr:
+        body, fill = term.args[0], self.evaluate(term.args[1])
+        if self.b.target.work_groups or all(self.step(view) == 0 for view in terms.views(*term.args[2:])):
+            return self.b.select(*self._guarded(term), fill)
+        value = self.b.var(self.b.value(fill, lanes=self.lanes))
+        with self.b.when(self._all_inside(term)):
+            value.set(self._inner().evaluate(body))
+        with self.b.otherwise():
+            value.set(self.b.select(*self._inner()._guarded(term), fill))
+        return value.get()
+
+    def _evaluate_window(self, term: Term) -> Instr:
+        (function, extents), body = term.attr, term.args[0]
+        reducer = Reducer(self.b, function, body.dtype)
+        if body.op != "guard" or self.b.target.work_groups:
+            return self._over_taps(reducer, body, extents, unroll=True)
+        value = self.b.var(reducer.start(self.lanes)[-1])
+        with self.b.when(self._all_inside(body)):
+            value.set(self._over_taps(reducer, body.args[0], extents, unroll=True))
+        with self.b.otherwise():
+            value.set(self._over_taps(reducer, body, extents, unroll=False))
+        return value.get()
+
+    def _over_taps(self, reducer: Reducer, body: Term, extents: Sequence[int], unroll: bool) -> Instr:
+        b, count = self.b, sizes.guess(sizes.product(extents))
+
+        def element(taps: Sequence[Operand], number: Operand) -> State:
+            point = self._inner(*taps)
+            inside, value = point._guarded(body) if body.op == "guard" else (None, point.evaluate(body))
+            state = reducer.element(b.value(value, lanes=self.lanes), lambda: b.value(number), inside)
+            # Padding must lose even a tie with the identity.
+            return (
+                (state[0], b.select(inside, state[1], count))
+                if len(state) > 1 and inside is not None
+                else state
+            )
+
+        ordered = body.op != "guard"
+        if unroll and count <= _MOST_UNROLLED_TAPS:
+            state, *others = (
+                element(taps, i) for i, taps in enumerate(itertools.product(*map(range, extents)))
+            )
+            for other in others:
+                state = reducer.merge(state, other, ordered)
+            return state[-1]
+        if reducer.finds_position:
+            best = reducer.variables((reducer.identity(self.lanes), b.const(count, dt.int32, self.lanes)))
+            with b.loop(0, count) as i:
+                reducer.update(best, element(b.unravel(i, extents), i), in_order=False)
+            return read(best)[1]
+        return reducer.over(0, count, 1, lambda i: element(b.unravel(i, extents), i), self.lanes, count)[0]
+
+
+def _moves(stride: Size) -> bool:
+    return stride != 0

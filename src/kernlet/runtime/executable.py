@@ -1,0 +1,91 @@
+"""A Plan on a device."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernlet.backends.device import ARENA, Device, Launch, Runner, Schedule
+from kernlet.core import dtypes
+from kernlet.core.errors import ValidationError
+from kernlet.core.sizes import THREADS
+from kernlet.runtime import arena, size_table
+from kernlet.runtime.plan import Plan, Port
+
+_modules: weakref.WeakValueDictionary[tuple[Device, bytes], _Module] = weakref.WeakValueDictionary()
+
+
+class _Module:
+    """Plans with the same code share it, since a driver can take long to load it."""
+
+    def __init__(self, device: Device, code: bytes) -> None:
+        self.loaded = device.load(code) if code else None
+
+
+class Bound(NamedTuple):
+    """An Executable with all sizes known."""
+
+    run: Runner
+    results: list[tuple[tuple[int, ...], np.dtype[Any]]]  # the shape and type of each output
+    schedule: Schedule
+    names: list[str]  # of the launches
+
+
+class Executable:
+    def __init__(self, plan: Plan, device: Device, threads: int | None = None) -> None:
+        self.device = device
+        self.threads = threads or device.default_threads()
+        key = device, plan.code
+        self._module = _modules.get(key) or _modules.setdefault(key, _Module(*key))
+        self.constants = device.upload(plan.constants)
+        self.plan = plan._replace(constants=np.empty(0, np.uint8))  # a GPU has its own copy
+
+    @property
+    def module(self) -> Any:
+        return self._module.loaded
+
+    def bind(self, symbols: Mapping[str, int]) -> Bound:
+        """Compiles nothing."""
+        plan = self.plan
+        sizes = size_table.evaluate(plan.sizes, {**symbols, str(THREADS): self.threads})
+
+        def shown(detail: Any) -> Any:
+            if isinstance(detail, list):
+                return tuple(map(shown, detail))
+            return detail if isinstance(detail, str) else sizes[detail]
+
+        for check in plan.checks:
+            if not sizes[check.condition]:
+                raise ValidationError(check.message.format(*shown(check.details)))
+
+        def shape(port: Port) -> tuple[int, ...]:
+            return tuple(sizes[size] for size in port.sizes)
+
+        def nbytes(ports: list[Port]) -> tuple[int, ...]:
+            return tuple(math.prod(shape(port)) * dtypes.BY_NAME[port.dtype].size for port in ports)
+
+        offsets, arena_bytes = arena.place(plan.temporaries, sizes)
+        steps = [step for step in plan.steps if sizes[step.tasks] > 0]
+        launches = [
+            Launch(
+                step.kernel,
+                sizes[step.tasks],
+                step.group_size,
+                sizes[step.work],
+                tuple([(slot, offsets[place] if slot == ARENA else place) for slot, place in step.buffers]),
+                tuple([sizes[size] for size in step.sizes]),
+            )
+            for step in steps
+        ]
+        schedule = Schedule(launches, arena_bytes, nbytes(plan.inputs), nbytes(plan.outputs), self.threads)
+        run = self.device.prepare(self.module, self.constants, schedule) if launches else _nothing
+        results = [(shape(port), dtypes.BY_NAME[port.dtype].numpy) for port in plan.outputs]
+        return Bound(run, results, schedule, [step.name for step in steps])
+
+
+def _nothing(operands: tuple[Any, ...]) -> None:
+    """The run of a Program whose results are all empty."""

@@ -1,0 +1,52 @@
+"""Size expressions as plain data: a list in which each entry refers only to earlier ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kernlet.core.sizes import FUNCTIONS, Atom, Size
+
+
+class SizeTable:
+    """An entry is a number, a symbol's name, [function, entry, entry], or ["sum", [factor, entries...]...]."""
+
+    def __init__(self) -> None:
+        self.entries: list[Any] = []
+        self._positions: dict[Size | Atom, int] = {}
+
+    def add(self, size: Size | Atom) -> int:
+        if size not in self._positions:
+            entry: Any = size
+            if isinstance(size, Atom):
+                entry = (
+                    size.args[0] if size.function == "symbol" else [size.function, *map(self.add, size.args)]
+                )
+            elif not isinstance(size, int):
+                if size.atom:
+                    return self.add(size.atom)
+                entry = ["sum"]
+                for monomial, factor in size.terms.items():
+                    entry.append(
+                        [factor, *(self.add(atom) for atom, power in monomial for _ in range(power))]
+                    )
+            self._positions[size] = len(self.entries)
+            self.entries.append(entry)
+        return self._positions[size]
+
+
+def evaluate(entries: Sequence[Any], symbols: Mapping[str, int]) -> list[int]:
+    values: list[int] = []
+    for entry in entries:
+        if type(entry) is not list:
+            value = symbols[entry] if type(entry) is str else int(entry)
+        elif entry[0] == "sum":
+            value = 0
+            for product, *factors in entry[1:]:
+                for factor in factors:
+                    product *= values[factor]
+                value += product
+        else:
+            value = FUNCTIONS[entry[0]](values[entry[1]], values[entry[2]])
+        values.append(value)
+    return values
