@@ -24,6 +24,7 @@ from kernlet.graph.tracing import Graph
 from kernlet.graph.value import VIEWS, Value, in_order
 from kernlet.ir.target import Target
 from kernlet.kernels import terms
+from kernlet.kernels.ordered import Ordered
 from kernlet.kernels.terms import Contraction, Job, Rows, Storage, Term
 
 _MOST_TERMS = 160  # in one kernel; more would spill registers and compile slowly
@@ -371,6 +372,14 @@ class Fusion:
         if lazy.anchor != rows or lazy.pending:
             lazy = self.unanchored(source)
         return Lazy(Term("fold", value.dtype, (lazy.term,), value.attrs["function"]), value.shape, rows)
+
+    def _scan(self, value: Value) -> Lazy:
+        operands = tuple(self.unanchored(source, repeated=True).term for source in value.inputs)
+        place = self.new_place(Strided.dense(value.shape), value.dtype)
+        self.jobs.append(Job(value.shape, Term("operands", value.dtype, operands), place, Ordered(value)))
+        return Lazy(place, value.shape)
+
+    _merge = _search = _scatter = _scan
 
     def _packed_contract(self, value: Value) -> Lazy:
         x, weights, fill = value.inputs

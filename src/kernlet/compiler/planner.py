@@ -52,7 +52,7 @@ def schedule(
                     "got a tensor of {} elements, expected fewer than 2**31 on a GPU",
                     count,
                 )
-    return [(job, lower.kernels(job, target)) for job in jobs]
+        return [(job, lower.kernels(job, target)) for job in jobs]
 
 
 def plan(
@@ -64,8 +64,8 @@ def plan(
     sources: dict[str, int] = {}
     temporaries: dict[Storage, Temporary] = {}
     positions: dict[Storage, int] = {}
-    steps = []
-    for built in (built for _, kernels in scheduled for built in kernels if built.kernel.tasks != 0):
+    steps: list[Step] = []
+    for job, built in ((job, built) for job, kernels in scheduled for built in kernels if built.kernel.tasks != 0):
         buffers = []
         for storage in built.storages:
             if storage.slot == ARENA:
@@ -83,10 +83,7 @@ def plan(
                 number,
                 table.add(kernel.tasks),
                 kernel.group_size,
-                table.add(built.work),
-                buffers,
-                references,
-            )
+                table.add(built.work), buffers, references, *map(table.add, lower.demands(job)))
         )
 
     generated = time.perf_counter()

@@ -121,7 +121,7 @@ def _pad(node: Value, x: np.ndarray, fill: np.ndarray) -> np.ndarray | None:
 def _gather(node: Value, x: np.ndarray, *positions: np.ndarray) -> Any:
     if any(position.dtype == object for position in positions):
         return None
-    given, grid = iter(positions), np.indices(node.shape, sparse=True)  # type: ignore[arg-type]
+    given, grid = iter(positions), np.indices([sizes.guess(size) for size in node.shape], sparse=True)
     follows = zip(node.attrs["follows"], x.shape, strict=True)
     return x[
         tuple(np.clip(next(given), 0, size - 1) if axis is None else grid[axis] for axis, size in follows)
@@ -138,8 +138,21 @@ def _reduce(node: Value, x: np.ndarray) -> Any:
     return None
 
 
+def _scan(node: Value, x: np.ndarray) -> np.ndarray:
+    blocks = np.split(x, range(node.attrs["block"], x.shape[1], node.attrs["block"]), axis=1)
+    return np.concatenate([np.cumsum(block, axis=1, dtype=x.dtype) for block in blocks], axis=1)
+
+
+def _merge(node: Value, keys: np.ndarray, order: np.ndarray) -> np.ndarray | None:
+    if keys.dtype == object or isinstance(node.attrs["count"], Expr):
+        return None
+    ranks = np.unique(keys, return_inverse=True)[1].reshape(keys.shape)
+    runs = np.broadcast_to(np.arange(keys.shape[1]) // node.attrs["merged"], keys.shape)
+    return np.lexsort((-ranks if node.attrs["descending"] else ranks, runs))[:, : sizes.guess(node.shape[1])]
+
+
 _RULES: dict[str, Callable[..., Any]] = {
-    "iota": lambda node: np.arange(node.shape[0], dtype=np.int32),  # type: ignore[call-overload]
+    "iota": lambda node: np.arange(node.shape[0], dtype=np.int32),
     "reshape": lambda node, x: x.reshape(node.shape),
     "transpose": lambda node, x: x.transpose(node.attrs["order"]),
     "expand": lambda node, x: x,
@@ -149,4 +162,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "gather": _gather,
     "map": _map,
     "reduce": _reduce,
+    "scan": _scan,
+    "merge": _merge,
+    "search": lambda node, ascending: np.searchsorted(ascending, np.arange(sizes.guess(node.shape[0]))),
 }

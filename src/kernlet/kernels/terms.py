@@ -37,6 +37,7 @@ class Term:
     | window | body | reduction, extents | the body reduced over further axes, which its views have at the end |
     | fold | body | reduction | the body reduced over the kernel's `Rows.axes` |
     | product | | | the result of the kernel's `Contraction` |
+    | operands | a node's inputs | | whatever the skeleton of the kernel's `Ordered` makes of them |
     """
 
     op: str
@@ -189,7 +190,7 @@ def memory_order(view: Strided, axes: Iterable[int]) -> list[int]:
     return [next(moving) if view.strides[axis] != 0 else axis for axis in axes]
 
 
-def merge_axes(shape: Shape, axes: Iterable[int], strides: Sequence[Shape]) -> list[tuple[Size, int]]:
+def merge_axes(shape: Shape, axes: Iterable[int], strides: Sequence[Shape]) -> list[tuple[Size, Any]]:
     """Joins neighbours among `axes` that all of the strides step through evenly, and drops those of size 1.
 
     Gives each joined axis's extent and its innermost member, whose stride it has.

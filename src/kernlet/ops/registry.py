@@ -43,7 +43,10 @@ def operator(*, static: tuple[str, ...] = ()) -> Callable[[F], F]:
 
         signature = inspect.signature(function)
         notes = {name: str(parameter.annotation) for name, parameter in signature.parameters.items()}
-        lists = frozenset(name for name, note in notes.items() if "Sequence[Value]" in note)
+        starred = [name for name, one in signature.parameters.items() if one.kind is one.VAR_POSITIONAL]
+        lists = frozenset(
+            name for name, note in notes.items() if "Sequence[Value]" in note or name in starred
+        )
         tensors = frozenset(name for name, note in notes.items() if "Value" in note or "Operand" in note)
         scalars = frozenset(name for name in tensors if notes[name] not in ("Value", "Value | None"))
         _OPERATORS[function.__name__] = Operator(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tflite
@@ -16,8 +16,9 @@ from kernlet.formats.tflite.tensors import has_field
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 from kernlet.ops import convolution, indexing, pooling, products, resize, shapes
-from kernlet.ops.activations import Activation, activate
+from kernlet.ops.activations import activate
 from kernlet.ops.operands import quant_operands, real
+from kernlet.ops.promotion import real_floats
 from kernlet.ops.windows import sliding
 
 _QUANT_SPEC_FIELD = 5  # of FullyConnectedOptions
@@ -31,43 +32,46 @@ def _is_dynamic_range(x: Value, weight: Value, output_axis: int) -> bool:
     return not any(zero_points) and shapes.channel_axis(weight) in (None, output_axis)
 
 
-def _quantized_by_range(x: Value, axes: range, asymmetric: bool) -> tuple[Value, Value]:
-    """x as whole steps of a scale that spans its range over `axes`, and that scale."""
+def _quantized_by_range(x: Value, axes: Sequence[int], asymmetric: bool) -> tuple[Value, Value, Value]:
+    """x in int8, with the scale and zero point that span its range over `axes`."""
     if asymmetric:
         low = p.apply("at_most", p.reduce("min", x, axes), 0)
         scale = (p.apply("at_least", p.reduce("max", x, axes), 0) - low) / 255
     else:
         scale = p.reduce("max", p.apply("abs", x), axes) / 127
     scale = p.where(scale > 0, scale, 1)
-    if not asymmetric:
-        return p.quantize(x, scale, p.constant(0, dt.int8)), scale
-    zero = p.quantize(-low, scale, p.constant(-128, dt.int8))
-    return p.cast(p.quantize(x, scale, zero), dt.int16) - p.cast(zero, dt.int16), scale
+    zero = p.quantize(-low, scale, p.constant(-128, dt.int8)) if asymmetric else p.literal(0, dt.int8)
+    return p.quantize(x, scale, zero), scale, zero
 
 
-def _weighted(
-    product: Callable[[Value, Value], Value],
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    activation: Activation | None,
-    *,
-    output_axis: int = 0,
-    range_axes: range | None = None,
-    asymmetric: bool = True,
+def _convolved(
+    convolve: Callable[[Value, Value], Value], x: Value, weight: Value, asymmetric: bool = True
 ) -> Value:
-    """The real result of a layer, in any of TFLite's number formats. `product` gives channels last."""
-    if weight.quant and _is_dynamic_range(x, weight, output_axis):
-        steps, scale = _quantized_by_range(x, range_axes or range(1, x.rank), asymmetric)
-        total = p.cast(product(steps, p.with_quant(weight, None)), dt.float32)
-        total = total * scale * p.constant(weight.quant.scale, dt.float32)
-    elif weight.dtype.is_integer and weight.quant is None:
-        raise ModelError(f"a layer has {weight.dtype} weights without a scale")
-    else:
-        total = product(real(x), real(weight))
+    """The real sums of a convolution, in any of TFLite's number formats. Each image has its own range."""
+    if not (weight.quant and _is_dynamic_range(x, weight, 0)):
+        return convolve(real(x), real_floats(weight, "weights"))
+    stored, scale, zero = _quantized_by_range(x, range(1, x.rank), asymmetric)
+    steps = p.cast(stored, dt.int16) - p.cast(zero, dt.int16) if asymmetric else stored
+    total = convolve(steps, p.with_quant(weight, None))
+    return p.cast(total, dt.float32) * scale * p.constant(weight.quant.scale, dt.float32)
+
+
+def _multiplied(x: Value, weight: Value, asymmetric: bool) -> Value:
+    """Likewise of a matrix product, where each row has its own range."""
+    if not (weight.quant and _is_dynamic_range(x, weight, weight.rank - 1)):
+        return products.matmul(real(x), real_floats(weight, "weights"))
+    stored, scale, zero = _quantized_by_range(x, [x.rank - 1], asymmetric)
+    total = products.matmul(stored, p.with_quant(weight, None))
+    if asymmetric:  # taken out of the sum, the zero points leave a product of bytes
+        sums = p.reduce("sum", p.cast(weight, dt.int32), [weight.rank - 2])
+        total = total - p.cast(zero, dt.int32) * sums
+    return p.cast(total, dt.float32) * scale * p.constant(weight.quant.scale, dt.float32)
+
+
+def _finished(total: Value, x: Value, weight: Value, bias: Value | None, options: Any) -> Value:
     if bias is not None:
         total = total + products.real_bias(_implied(bias, x), x, weight, total.shape[-1])
-    return activate(total, activation)
+    return activate(total, fused_activation(options))
 
 
 def _implied(bias: Value, x: Value) -> Value:
@@ -79,15 +83,16 @@ def conv_2d(op: Operation, x: Value, weight: Value, bias: Value | None = None) -
     options = op.options(tflite.Conv2DOptions)
     groups = sizes.guess(x.shape[-1] // weight.shape[-1])
     per_channel = shapes.channel_axis(weight) is not None
-    return _weighted(
-        _convolver(options, groups), x, weight, bias, fused_activation(options), asymmetric=per_channel
+    return _finished(
+        _convolved(_convolver(options, groups), x, weight, per_channel), x, weight, bias, options
     )
 
 
 def depthwise_conv_2d(op: Operation, x: Value, weight: Value, bias: Value | None = None) -> Value:
     options = op.options(tflite.DepthwiseConv2DOptions)
-    convolve = _convolver(options, sizes.guess(x.shape[-1]))
-    return _weighted(convolve, x, shapes.permute_dims(weight, (3, 1, 2, 0)), bias, fused_activation(options))
+    weight = shapes.permute_dims(weight, (3, 1, 2, 0))
+    total = _convolved(_convolver(options, sizes.guess(x.shape[-1])), x, weight)
+    return _finished(total, x, weight, bias, options)
 
 
 def _convolver(options: Any, groups: int) -> Callable[[Value, Value], Value]:
@@ -130,7 +135,7 @@ def transpose_conv(op: Operation, shape: Value, weight: Value, x: Value, bias: V
         return convolution.conv_transpose2d(x, weight, bias, stride, crops, layout="NHWC", **rest)
 
     if x.quant is None:
-        return _weighted(convolve, x, weight, bias, activation)
+        return _finished(_convolved(convolve, x, weight), x, weight, bias, options)
     bias = None if bias is None else _implied(bias, x)
     return convolve(x, weight, bias, activation=activation, quant=op.outputs[0].quant)
 
@@ -156,15 +161,8 @@ def fully_connected(op: Operation, x: Value, weight: Value, bias: Value | None =
         raise UnsupportedError("the option quant_spec")
     if not options.KeepNumDims():
         x = shapes.reshape(x, (-1, weight.shape[-1]))
-    return _weighted(
-        products.linear,
-        x,
-        weight,
-        None if bias is None else shapes.flatten(bias),
-        fused_activation(options),
-        range_axes=range(x.rank - 1, x.rank),
-        asymmetric=options.AsymmetricQuantizeInputs(),
-    )
+    total = _multiplied(x, shapes.permute_dims(weight, (1, 0)), options.AsymmetricQuantizeInputs())
+    return _finished(total, x, weight, None if bias is None else shapes.flatten(bias), options)
 
 
 def batch_matmul(op: Operation, a: Value, b: Value) -> Value:
@@ -176,10 +174,7 @@ def batch_matmul(op: Operation, a: Value, b: Value) -> Value:
     if a.dtype.is_integer and op.outputs[0].dtype is dt.int32:
         a, b = (p.cast(x, dt.int16) - (x.quant.zero_point if x.quant else 0) for x in (a, b))
         return products.matmul(a, b)
-    rows, asymmetric = range(a.rank - 1, a.rank), options.AsymmetricQuantizeInputs()
-    return _weighted(
-        products.matmul, a, b, None, None, output_axis=b.rank - 1, range_axes=rows, asymmetric=asymmetric
-    )
+    return _multiplied(a, b, options.AsymmetricQuantizeInputs())
 
 
 def embedding_lookup(op: Operation, indices: Value, table: Value) -> Value:

@@ -1,0 +1,28 @@
+"""Connects the nodes of `graph.ordered` to their skeletons, which are the same on every target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kernlet.graph.value import Value
+from kernlet.ir.target import Target
+from kernlet.kernels import scan, scatter, sort
+from kernlet.kernels.emitter import Built
+from kernlet.kernels.terms import Job
+
+_SKELETONS: dict[str, Callable[..., Built]] = {
+    "scan": scan.scan,
+    "merge": sort.merge,
+    "search": scatter.search,
+    "scatter": scatter.scatter,
+}
+
+
+class Ordered(NamedTuple):
+    """The anchor of a job whose term only lists the node's operands, each over its own shape."""
+
+    node: Value
+
+    def kernels(self, job: Job, target: Target) -> list[Built]:
+        return [_SKELETONS[self.node.op](target, self.node, job.out, *job.term.args)]
