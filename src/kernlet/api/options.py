@@ -13,4 +13,4 @@ _MOST_THREADS = 256
 def checked_threads(threads: Any) -> int | None:
     if threads is not None and not (isinstance(threads, Integral) and 1 <= int(threads) <= _MOST_THREADS):
         raise ValidationError(f"got threads={threads!r}, expected a whole number from 1 to {_MOST_THREADS}")
-    return threads and int(threads)
+    return None if threads is None else int(threads)

@@ -69,7 +69,7 @@ class Lazy:
             return self
         if self.anchor is None:
             term = terms.try_viewed(self.term, self.shape, step.forward)
-            return term and Lazy(term, step.after)
+            return None if term is None else Lazy(term, step.after)
         if self.pending and self.pending[-1].order is step.order is None:
             return replace(self, pending=self.pending[:-1]).rearranged(
                 step._replace(before=self.pending[-1].before)

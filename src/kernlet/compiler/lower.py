@@ -11,6 +11,7 @@ from kernlet.backends.device import ARENA, FIRST_OPERAND
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.errors import UnsupportedError
+from kernlet.core.sizes import Size
 from kernlet.core.strided import Strided
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
@@ -76,6 +77,15 @@ def reads(job: Job) -> list[Term]:
     """Every load of the job."""
     parts = vars(job.anchor).values() if hasattr(job.anchor, "__dict__") else ()
     return terms.loads(job.term, *(part for part in parts if isinstance(part, Term)))
+
+
+def demands(job: Job) -> tuple[Size, Size]:
+    """The multiplications and additions of a contraction, and the bytes that any job reads and writes."""
+    spec, operations = job.anchor, sizes.product(job.shape)
+    traffic = operations * job.out.dtype.size + sum(storage.nbytes for storage in {load.attr for load in reads(job)})
+    if not isinstance(spec, Contraction):
+        return 0, traffic
+    return 2 * operations * sizes.product(spec.taps) * (1 if spec.depthwise else spec.x_shape[-1]), traffic
 
 
 def _within_allocations(job: Job, target: Target) -> tuple[list[Job], Job]:

@@ -31,7 +31,7 @@ def placeholder(shape: Sequence[Size], dtype: dt.DType, quant: Quant | None = No
 def constant(array: Any, dtype: dt.DType | None = None, quant: Quant | None = None) -> Value:
     """Data that kernels read from memory, so other numbers need no new code. The array is not copied."""
     with np.errstate(over="ignore"):
-        array = np.asarray(array, dtype and dtype.numpy)
+        array = np.asarray(array, dtype.numpy if dtype else None)
     return Value("constant", (), array.shape, dt.parse(array.dtype), {"array": array}, quant)
 
 

@@ -32,7 +32,7 @@ class Bound(NamedTuple):
     run: Runner
     results: list[tuple[tuple[int, ...], np.dtype[Any]]]  # the shape and type of each output
     schedule: Schedule
-    names: list[str]  # of the launches
+    steps: list[tuple[str, int, int]]  # for each launch: its name, operations and traffic
 
 
 class Executable:
@@ -84,7 +84,7 @@ class Executable:
         schedule = Schedule(launches, arena_bytes, nbytes(plan.inputs), nbytes(plan.outputs), self.threads)
         run = self.device.prepare(self.module, self.constants, schedule) if launches else _nothing
         results = [(shape(port), dtypes.BY_NAME[port.dtype].numpy) for port in plan.outputs]
-        return Bound(run, results, schedule, [step.name for step in steps])
+        return Bound(run, results, schedule, [(step.name, sizes[step.operations], sizes[step.traffic]) for step in steps])
 
 
 def _nothing(operands: tuple[Any, ...]) -> None:

@@ -35,6 +35,8 @@ class Step(NamedTuple):
     work: int
     buffers: list[tuple[int, int]]  # a slot and a byte offset; in the arena, a position among the temporaries
     sizes: list[int]
+    operations: int  # for profiles: the arithmetic and the bytes that its job cannot do without
+    traffic: int
 
 
 class Temporary(NamedTuple):

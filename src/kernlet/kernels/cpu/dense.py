@@ -156,8 +156,7 @@ class _Nest:
 
                 self._for_blocks(first, last, down_the_band)
         vectors = sizes.product(self.job.shape[:-1]) * sizes.ceil_div(self.channels, tile.lanes)
-        return b.built(
-            "dense", vectors * (self.steps + terms.cost(self.job.term) + 2) // 2 + self.weight_bytes // 16
+        return b.built(f"dense {self.spec.taps} {self.depth} to {self.job.shape} tile {tile[:2]}", vectors * (self.steps + terms.cost(self.job.term) + 2) // 2 + self.weight_bytes // 16
         )
 
     def _for_blocks(self, first: Instr, last: Instr, body: Callable[[Instr, int], None]) -> None:
@@ -184,6 +183,7 @@ class _Nest:
             (taps - 1) * step + 1 for taps, step in zip(spec.taps, spec.dilations, strict=True)
         )
         first_row, first_column = b.value(0), b.value(0)
+        most_rows: Size
         rows: Operand
         columns: Operand
         if self.height == 1:
@@ -219,7 +219,7 @@ class _Nest:
         b, dtype = self.b, self.spec.x.dtype
         lanes = b.target.vector_bytes // dtype.size
         with b.loop(start * self.depth, stop * self.depth, lanes) as i:
-            b.store(b.buffer_of(scratch, dtype), line + i, Point(b, [0], 0, lanes).vector(self.spec.fill))
+            b.store(b.buffer_of(scratch, dtype), line + i, b.value(Point(b, []).evaluate(self.spec.fill), lanes=lanes))
 
     def _copy_line(self, scratch: Storage, line: Instr, row: Instr, start: Instr, stop: Instr) -> None:
         b, x, left = self.b, self.spec.x, self.spec.padding[1][0]

@@ -106,8 +106,7 @@ class _Nest:
             * blocks
             * (lanes * self.words.dtype.size // b.target.vector_bytes)
         )
-        return b.built(
-            "depthwise",
+        return b.built(f"depthwise {self.spec.taps} by {self.spec.strides} to {self.job.shape}",
             vectors * (self.spec.taps[0] * self.spec.taps[1] + terms.cost(self.job.term) + 4) // 2,
         )
 

@@ -48,7 +48,7 @@ def map_kernels(job: Job, target: Target) -> list[Built]:
     vectors = sizes.product(job.shape[:-1]) * sizes.ceil_div(
         columns, register_lanes(target, job.term, job.out)
     )
-    return [b.built("map", vectors * per_vector // 2)]
+    return [b.built(f"map {job.shape}", vectors * per_vector // 2)]
 
 
 def _with_rows(job: Job) -> tuple[Job, bool]:
