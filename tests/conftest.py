@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import tempfile
 
 import pytest
 
@@ -12,6 +13,13 @@ DEVICES = os.environ.get("KERNLET_TEST_DEVICES", "cpu,opencl,gles").split(",")
 GPUS = [spec for spec in DEVICES if not spec.startswith("cpu")]
 # All that OpenGL ES 3.1 promises.
 SMALLEST_LIMITS = "group_size=128,allocations=4,shared_bytes=16384,allocation_bytes=134217728,extensions=0"
+
+
+def pytest_configure(config):
+    """Tests neither use nor fill the user's cache."""
+    folder = tempfile.TemporaryDirectory(prefix="kernlet-tests-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["KERNLET_CACHE_DIR"] = folder.name
 
 
 @functools.cache
@@ -42,3 +50,21 @@ def gpu(request):
 def any_device(request):
     """Every device, and every GPU again with the smallest limits and no extensions."""
     return _open(request.param)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """The folder of a disk cache that this test and the processes that it starts have to themselves."""
+    folder = tmp_path / "cache"
+    monkeypatch.setenv("KERNLET_CACHE_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture
+def compilations(device, empty_cache, monkeypatch):
+    """Gains an entry whenever the device compiles."""
+    compiled, compile_sources = [], device.compile
+    monkeypatch.setattr(
+        device, "compile", lambda sources: compiled.append(sources) or compile_sources(sources)
+    )
+    return compiled
