@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+EXPORT_VENV := .venv-export
+# Software drivers for OpenCL and OpenGL ES, and two checkers of generated code.
+TEST_PACKAGES := pocl-opencl-icd libegl1 libegl-mesa0 libgles2 libgl1-mesa-dri glslang-tools oclgrind
+
+.PHONY: demo test lint test-models drivers
+
+# make demo IMAGE=photo.jpg DEVICE=opencl
+demo: $(VENV)/has-demo
+	$(BIN)/python examples/mobilenet_v2.py $(if $(IMAGE),"$(IMAGE)") $(if $(DEVICE),--device $(DEVICE))
+
+test: drivers lint
+	$(BIN)/python -m pytest -n 2
+
+lint: $(VENV)/has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+
+# Exporting the large models takes PyTorch, which is several gigabytes and gets an environment of its own.
+test-models: drivers $(VENV)/has-test $(EXPORT_VENV)/has-requirements
+	$(EXPORT_VENV)/bin/python tests/models/export.py
+	$(BIN)/python -m pytest tests/models
+
+drivers:
+	@scripts/install-packages $(TEST_PACKAGES)
+
+$(VENV)/has-demo $(VENV)/has-test: $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[$*]"
+	@touch $@
+
+$(EXPORT_VENV)/has-requirements: tests/models/requirements.txt | $(EXPORT_VENV)/bin/pip
+	$(EXPORT_VENV)/bin/python -m pip install --disable-pip-version-check -r $<
+	@touch $@
+
+# Debian and Ubuntu ship the part of `venv` that installs pip as a package apart.
+$(BIN)/pip $(EXPORT_VENV)/bin/pip: %/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Kernlet needs Python 3.11 or later: set PYTHON=")'
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || \
+		scripts/install-packages $$($(PYTHON) -c 'import sys; print("python%d.%d-venv" % sys.version_info[:2])')
+	$(PYTHON) -m venv $*
