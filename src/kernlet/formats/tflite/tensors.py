@@ -93,8 +93,10 @@ class Tensor:
             raise UnsupportedError(f"{_SCHEMES.get(scheme, f'scheme {scheme} of')} quantization")
         scales, zeros = vector(record.ScaleAsNumpy()), vector(record.ZeroPointAsNumpy())
         # Converters leave scales on tensors that have no use for them; a 64-bit bias has an implied one.
-        if not scales.any() or not self.dtype.is_integer or self.dtype.size == 8:
+        if not self.dtype.is_integer or self.dtype.size == 8 or not scales.view(np.uint32).any():
             return None
+        if not np.isfinite(scales).all():
+            raise ModelError(f"{self.name!r} has a scale that is not finite")
         scales = np.where(scales == 0, np.finfo(np.float32).tiny, scales)  # a channel of zeros
         # The bias of a depthwise convolution may name its filter's axis.
         axis = 0 if len(self.shape) == 1 else record.QuantizedDimension()
