@@ -96,7 +96,7 @@ def _fmod(a: Instr, divisor: Instr) -> Instr:
 def _ratio(a: Instr, divisor: Instr) -> Instr:
     if a.builder.target.has_float64:
         return a.cast(dt.float64) / divisor.cast(dt.float64)
-    return math.ratio_bits(a, divisor)
+    return math.ratio_bits(a, divisor).bitcast(dt.float64)
 
 
 def _abs(x: Instr) -> Instr:

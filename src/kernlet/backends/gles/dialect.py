@@ -10,6 +10,7 @@ from kernlet.core import dtypes as dt
 from kernlet.core.errors import UnsupportedError
 from kernlet.ir.nodes import Buffer, Instr, Kernel
 from kernlet.ir.rewrites.exact import CompareNaNByBits, DivideExactly
+from kernlet.ir.rewrites.float64 import MoveFloat64AsBits
 from kernlet.ir.rewrites.int64 import SplitLongIntegers
 from kernlet.ir.rewrites.narrow import WidenNarrowIntegers
 from kernlet.ir.rewrites.replay import LOADS, STORES, lower
@@ -19,6 +20,7 @@ from kernlet.ir.target import Target
 
 _TYPES = {dt.bool_: "bool", dt.int32: "int", dt.uint32: "uint", dt.float32: "float"}
 _REWRITES = (
+    MoveFloat64AsBits,
     SplitVectors,
     AccessWords,
     WidenNarrowIntegers,

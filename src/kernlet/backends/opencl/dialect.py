@@ -8,6 +8,7 @@ from kernlet.backends.opencl.features import Features
 from kernlet.backends.opencl.launches import KERNEL_NAME, NUMBERS_PER_ARGUMENT
 from kernlet.core import dtypes as dt
 from kernlet.ir.nodes import Buffer, Instr, Kernel
+from kernlet.ir.rewrites.float64 import MoveFloat64AsBits
 from kernlet.ir.rewrites.narrow import WidenNarrowIntegers
 from kernlet.ir.rewrites.replay import lower
 from kernlet.ir.rewrites.scalars import SplitVectors
@@ -23,7 +24,9 @@ _MAY_OVERFLOW = ("add", "sub", "mul", "neg", "shl")
 
 
 def generate(kernel: Kernel, target: Target, features: Features) -> str:
-    return _OpenCLC(lower(kernel, target, [SplitVectors, WidenNarrowIntegers]), features).source()
+    return _OpenCLC(
+        lower(kernel, target, [MoveFloat64AsBits, SplitVectors, WidenNarrowIntegers]), features
+    ).source()
 
 
 def _unsigned(dtype: dt.DType) -> dt.DType:
@@ -31,7 +34,8 @@ def _unsigned(dtype: dt.DType) -> dt.DType:
 
 
 def _stored(buffer: Buffer) -> dt.DType:
-    return _unsigned(buffer.dtype) if buffer.dtype.is_half or buffer.dtype is dt.bool_ else buffer.dtype
+    """Types that a device may lack are stored as their bits."""
+    return buffer.dtype if buffer.dtype.is_integer or buffer.dtype is dt.float32 else _unsigned(buffer.dtype)
 
 
 class _OpenCLC(Printer):

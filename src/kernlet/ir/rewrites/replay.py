@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from kernlet.core import dtypes as dt
-from kernlet.core.errors import UnsupportedError
 from kernlet.ir.builder import Builder
 from kernlet.ir.nodes import Instr, Kernel
 from kernlet.ir.target import Target
@@ -89,11 +88,7 @@ class Rewrite(ABC):
 
 
 def lower(kernel: Kernel, target: Target, rewrites: Iterable[type[Rewrite]]) -> Kernel:
-    """Applies the rewrites in order. Only float64 has none, and is refused where it is missing."""
-    if not target.has_float64 and any(
-        value.dtype is dt.float64 for instr in walk(kernel.body) for value in (instr, *instr.args)
-    ):
-        raise UnsupportedError("got float64, expected float32 or narrower: this device does not have it")
+    """Applies the rewrites in order."""
     for rewrite in rewrites:
         kernel = rewrite(target).apply(kernel)
     return kernel
