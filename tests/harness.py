@@ -71,6 +71,17 @@ class Case:
     again: Sequence[Sequence[Any]] = ()
 
 
+def like_numpy(name, functions, inputs, **options):
+    """The operators named in `functions`, against those of NumPy."""
+    return Case(
+        name,
+        lambda *xs: tuple(getattr(kl, function)(*xs) for function in functions.split()),
+        inputs,
+        lambda *xs: tuple(getattr(np, function)(*xs) for function in functions.split()),
+        **options,
+    )
+
+
 def each(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
@@ -95,6 +106,10 @@ def integers(*shape, dtype="int32", low=None, high=None, seed=0):
 
 def quantized(*shape, dtype="uint8", scale=0.05, zero_point=0, axis=None, seed=0):
     return Quantized(integers(*shape, dtype=dtype, seed=seed), kl.Quant(scale, zero_point, axis))
+
+
+def all_pairs(values, dtype):
+    return [grid.ravel() for grid in np.meshgrid(*[np.array(values, dtype)] * 2)]
 
 
 # Running
