@@ -94,7 +94,8 @@ FUNCTIONS: dict[str, Function] = {
     "cos": Function(np.cos, cost=100),
     "atan2": Function(np.arctan2, cost=35),
     "copysign": Function(np.copysign),
-    "ratio": Function(np.true_divide, cost=8),  # an int64 over a positive int64, to float64, on any target
+    # Of int64s, (high * 2^32 + low) over a count, as a float64 even on a target without that arithmetic.
+    "ratio": Function(lambda high, low, count: (high * 2.0**32 + low) / count, cost=10),
     "tanh": Function(np.tanh, cost=18),
     "erf": Function(np.vectorize(math.erf, otypes=[np.float64]), cost=20),
     # A float32, a float32 scale and a zero point of the result's type. NaN gives the lowest value.

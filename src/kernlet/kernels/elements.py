@@ -93,10 +93,18 @@ def _fmod(a: Instr, divisor: Instr) -> Instr:
     )
 
 
-def _ratio(a: Instr, divisor: Instr) -> Instr:
-    if a.builder.target.has_float64:
-        return a.cast(dt.float64) / divisor.cast(dt.float64)
-    return math.ratio_bits(a, divisor).bitcast(dt.float64)
+def _ratio(high: Instr, low: Instr, divisor: Instr) -> Instr:
+    b = high.builder
+    high, low = b.unify(high + (low >> 32), low & 0xFFFFFFFF)
+    if b.target.has_float64:
+        return b.fma(high.cast(dt.float64), 2.0**32, low.cast(dt.float64)) / divisor.cast(dt.float64)
+    # Drop bytes until the dividend fits an int64, and make up for them in the exponent.
+    dropped = (
+        sum(((_abs(high) >> bits).ne(0).cast(dt.int64) for bits in (31, 39, 47, 55)), b.value(0, dt.int64))
+        * 8
+    )
+    bits = math.ratio_bits((high << (32 - dropped)) | (low >> dropped), divisor)
+    return (bits + (dropped.cast(dt.uint64) << 52)).bitcast(dt.float64)
 
 
 def _abs(x: Instr) -> Instr:

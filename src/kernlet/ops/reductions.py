@@ -102,6 +102,15 @@ class _Reduction(NamedTuple):
             return total
         return total - p.cast(quant_operands(x.quant, x.shape, x.dtype)[1], wide) * self.count
 
+    def sum_in_two_words(self) -> tuple[Value, Value]:
+        """Of any plain integers: the int64s high and low, such that it is high * 2^32 + low."""
+        if self.x.dtype.size < 8:
+            return p.literal(0, dt.int64), p.cast(self.exact_sum(), dt.int64)
+        high, low = p.apply("shift_right", self.x, 32), self.x & 0xFFFFFFFF
+        return p.reduce("sum", p.cast(high, dt.int64), self.axes), p.reduce(
+            "sum", p.cast(low, dt.int64), self.axes
+        )
+
     def from_steps(self, steps: Value, result: Result, quant: Quant | None) -> Value:
         """Stores a float32 number of the input's steps. With an equal scale, ties stay exact."""
         assert self.x.quant is not None
@@ -135,8 +144,8 @@ def mean(
     if r.has_one_scale:
         return r.from_steps(p.cast(r.exact_sum(), dt.float32) / r.count, result, quant)
     integers = r.x.quant is None and not r.x.dtype.is_float
-    if integers and r.x.dtype.size < 8 and result.dtype is dt.float64:
-        means = p.apply("ratio", p.cast(r.exact_sum(), dt.int64), r.count, dtype=dt.float64)
+    if integers and result.dtype is dt.float64:
+        means = p.apply("ratio", *r.sum_in_two_words(), r.count, dtype=dt.float64)
     elif result.quant is None and not result.dtype.is_float:
         means = average(p.cast(r.numbers(result), r.widest_integer()), r.axes)
     else:
