@@ -16,5 +16,7 @@ def random_inputs(infos, sizes=None):
         elif info.dtype.itemsize == 1:
             arrays[name] = random.integers(0, 256, shape).astype(info.dtype)
         else:  # token numbers; masks and segment numbers are 1
-            arrays[name] = random.integers(1, 2 if "mask" in name or "type" in name else 1000, shape, info.dtype)
+            arrays[name] = random.integers(
+                1, 2 if "mask" in name or "type" in name else 1000, shape, info.dtype
+            )
     return arrays

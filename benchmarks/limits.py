@@ -22,7 +22,9 @@ def _peak(words, threads):
         with b.loop(0, STEPS) as step:
             x = b.load(memory, step & lanes, lanes)
             for i, total in enumerate(totals):
-                total.set(words.multiply_add(total.get(), x, b.load(memory, (step & lanes) + i * lanes, lanes)))
+                total.set(
+                    words.multiply_add(total.get(), x, b.load(memory, (step & lanes) + i * lanes, lanes))
+                )
         for i, total in enumerate(totals):
             b.store(memory, ((task + 1) * 64 + i) * lanes, total.get())
     module = device.load(device.compile([device.generate(b.kernel)]))

@@ -38,15 +38,18 @@ def main():
         if options.batch > 1 and not batch_names:
             continue
         arrays = list(random_inputs(model.inputs, dict.fromkeys(batch_names, options.batch)).values())
-        is_quantized = any(word in file.read_bytes() for word in (b"QuantizeLinear", b"MatMulInteger")) or any(
-            array.itemsize == 1 for array in arrays
-        )
+        is_quantized = any(
+            word in file.read_bytes() for word in (b"QuantizeLinear", b"MatMulInteger")
+        ) or any(array.itemsize == 1 for array in arrays)
         entrants = {
             library: partial(build, library, str(file), options.threads, options.precision, arrays)
             for library in ["kernlet", *options.peers]
         }
         times = race.run(entrants, within(0.15 if is_quantized or options.precision else 1e-4, steps=8))
-        floor = sum(operations for _, operations, _ in model.bind(arrays).steps) / peaks["int8" if is_quantized else "float32"]
+        floor = (
+            sum(operations for _, operations, _ in model.bind(arrays).steps)
+            / peaks["int8" if is_quantized else "float32"]
+        )
         ratios.append(report(file.name, times, f"{floor / times['kernlet']:4.0%} of peak"))
     print(f"Geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
 

@@ -15,7 +15,15 @@ from race import Race, report, within
 # From 1 KB to 100 MB of float32.
 SHAPES = [(1, 8, 4, 8), (1, 24, 20, 33), (1, 96, 55, 55), (32, 96, 55, 55), (6, 250, 129, 129)]
 QUANTS = [(0.1, 128), (0.07, 120), (0.2, 125)]  # of both operands and the result
-NAMES = ["subtract relu", "subtract quantized", "bias_add", "lrn", "sum axis 1", "sum axis 3", "argmax axis 1"]
+NAMES = [
+    "subtract relu",
+    "subtract quantized",
+    "bias_add",
+    "lrn",
+    "sum axis 1",
+    "sum axis 3",
+    "argmax axis 1",
+]
 
 
 def operands(name, shape):
@@ -105,7 +113,9 @@ def with_onnx(runner, name, threads, *arrays):
         "argmax axis 1": ("int64", "y = ArgMax<axis = 1>(a)"),
     }[name]
     kind = "uint8" if result == "uint8" else "float"
-    inputs = ", ".join(f"{kind}{list(array.shape)} {letter}" for array, letter in zip(arrays, "ab", strict=False))
+    inputs = ", ".join(
+        f"{kind}{list(array.shape)} {letter}" for array, letter in zip(arrays, "ab", strict=False)
+    )
     text = f'<ir_version: 7, opset_import: ["": 12]> g ({inputs}) => ({result}[?,?,?,?] y) {{ {body} }}'
     with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
         onnx.save(onnx.parser.parse_model(text), file.name)
@@ -134,7 +144,9 @@ def main():
     race, ratios = Race(), []
     for name, shape in ((name, shape) for name in NAMES for shape in SHAPES):
         if options.only in (label := f"{name} {shape}"):
-            entrants = {one: partial(build, one, name, shape, options.threads) for one in ["kernlet", *options.peers]}
+            entrants = {
+                one: partial(build, one, name, shape, options.threads) for one in ["kernlet", *options.peers]
+            }
             ratios.append(report(label, race.run(entrants, within(2e-5, steps=int("quantized" in name)))))
     print(f"Geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
 

@@ -17,7 +17,9 @@ def profile(model, arrays, seconds=1.0):
     bound, executable = model.bind(arrays), model.executable
     operands = (*arrays, *(np.empty(*result) for result in bound.results))
     runs = [
-        model.device.prepare(executable.module, executable.constants, bound.schedule._replace(launches=[launch]))
+        model.device.prepare(
+            executable.module, executable.constants, bound.schedule._replace(launches=[launch])
+        )
         for launch in bound.schedule.launches
     ]
     rounds, deadline = [], time.perf_counter() + seconds
@@ -27,7 +29,9 @@ def profile(model, arrays, seconds=1.0):
             run(operands)
             stamps.append(time.perf_counter())
         rounds.append(np.diff(stamps))
-    return [(*step, taken) for step, taken in zip(bound.steps, np.quantile(rounds, 0.25, axis=0), strict=True)]
+    return [
+        (*step, taken) for step, taken in zip(bound.steps, np.quantile(rounds, 0.25, axis=0), strict=True)
+    ]
 
 
 def main():
@@ -47,7 +51,9 @@ def main():
     totals["all"] = sum(totals.values())
     print(f"{'us':>9} {'GFLOP/s':>8} {'GB/s':>6}  kernel")
     for name, (count, operations, traffic, taken) in totals.items():
-        print(f"{taken * 1e6:9.1f} {operations / taken / 1e9:8.1f} {traffic / taken / 1e9:6.1f}  {count:.0f} x {name}")
+        print(
+            f"{taken * 1e6:9.1f} {operations / taken / 1e9:8.1f} {traffic / taken / 1e9:6.1f}  {count:.0f} x {name}"
+        )
 
 
 if __name__ == "__main__":

@@ -39,7 +39,9 @@ def _serve(connection):
         try:
             call = request()
             results = call()
-            connection.send([np.asarray(one) for one in (results if isinstance(results, tuple | list) else [results])])
+            connection.send(
+                [np.asarray(one) for one in (results if isinstance(results, tuple | list) else [results])]
+            )
         except NotApplicable:
             connection.send(None)
         except Exception as error:
@@ -100,8 +102,14 @@ def within(relative, steps):
 
 def report(name, times, note=""):
     """Prints a row, and gives the fastest peer's time over ours."""
-    ours, peers = times["kernlet"], {library: taken for library, taken in times.items() if library != "kernlet"}
+    ours, peers = (
+        times["kernlet"],
+        {library: taken for library, taken in times.items() if library != "kernlet"},
+    )
     ratio = min(peers.values()) / ours
-    others = ", ".join(f"{library} {taken * 1e6:.4g}" if taken < 1e-3 else f"{library} {taken * 1e6:.0f}" for library, taken in sorted(peers.items(), key=lambda item: item[1]))
+    others = ", ".join(
+        f"{library} {taken * 1e6:.4g}" if taken < 1e-3 else f"{library} {taken * 1e6:.0f}"
+        for library, taken in sorted(peers.items(), key=lambda item: item[1])
+    )
     print(f"{name:46} {ours * 1e6:10.1f} us {ratio:5.2f}x {note} ({others})", flush=True)
     return ratio

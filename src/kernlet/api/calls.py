@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernlet.api.program import Program, remember
+from kernlet.api.program import Program, Shortcuts, note_shortcut, remember
 from kernlet.api.tensor import Tensor, as_array
 from kernlet.api.traced import Traced, as_value, trace
 from kernlet.backends import registry
@@ -29,6 +29,10 @@ class _Prepared(NamedTuple):
     program: Program
     is_quantized: bool
     is_sequence: bool
+
+    def run(self, tensors: Sequence[Any], out: Any) -> Any:
+        results = self.program.call(tensors, out, self.is_quantized)
+        return tuple(results) if self.is_sequence else results[0]
 
 
 def _frozen(argument: Any) -> Any:
@@ -79,6 +83,21 @@ class _Call:
             (name, _frozen(self._places.get(name, argument))) for name, argument in arguments.items()
         )
 
+    @property
+    def is_traced(self) -> bool:
+        return any(isinstance(x, Traced) for x in self.tensors)
+
+    @property
+    def has_signed_zero(self) -> bool:
+        """Whether a setting is 0 where -0.0, which compares equal, would mean something else."""
+        parameters = self.operator.signature.parameters
+        numbers = (
+            name for name, argument in self.bound.arguments.items() if _is_number(argument) and argument == 0
+        )
+        return any(
+            word in str(parameters[name].annotation) for name in numbers for word in ("float", "Operand")
+        )
+
     def _take(self, name: str, argument: Any) -> int:
         self.tensors.append(argument if isinstance(argument, Tensor | Traced) else as_array(argument))
         self.owners.append(name)
@@ -116,63 +135,107 @@ def _device_for(spec: Any, operands: Sequence[Any]) -> Device:
     return next((x.device for x in operands if isinstance(x, Tensor)), None) or registry.device("cpu")
 
 
-def public(name: str, operator: Operator) -> Callable[..., Any]:
-    calls: dict[Any, _Prepared] = {}  # by exact arguments
-    programs: dict[Any, Program] = {}  # by general ones
+def _describe(x: Any) -> Any:
+    """All that a Program depends on in an argument that is a tensor, or None."""
+    if type(x) is Tensor:
+        return x.shape, x.dtype, x.quant, x.device
+    return (x.shape, x.dtype) if type(x) is np.ndarray else None
 
-    def prepare(call: _Call, device: Device) -> _Prepared:
-        names = [
-            f"{owner}{i}" if call.owners.count(owner) > 1 else owner for i, owner in enumerate(call.owners)
-        ]
+
+class _Dispatcher:
+    """Finds the Program for a call. Each memo here is slower and more general than the one before it."""
+
+    def __init__(self, name: str, operator: Operator) -> None:
+        self.name = name
+        self.operator = operator
+        parameters = operator.signature.parameters.values()
+        self.arity = sum(one.name in operator.tensors and one.default is one.empty for one in parameters)
+        self.shortcuts: dict[Any, Shortcuts] = {}  # by the other arguments, for NumPy arrays on the CPU
+        self._repeats: dict[Any, _Prepared] = {}  # by those and the leading tensors
+        self._calls: dict[Any, _Prepared] = {}  # by all arguments, however they were passed
+        self._programs: dict[Any, Program] = {}  # by the same with names for sizes
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, settings: Any) -> Any:
+        """`settings` stands for the arguments after the leading tensors, if they are hashable."""
+        tensors: Sequence[Any] = args[: self.arity]
+        key = (settings, _describe(out), *map(_describe, tensors))
+        if is_tracing() or (prepared := self._repeats.get(key)) is None:
+            with subject(self.name):
+                call = self._parse(args, kwargs, out)
+                if is_tracing() and (call.is_traced or (out is None and kwargs.get("device") is None)):
+                    return _record(call, out, kwargs.get("device"))
+                prepared = self._prepare(call, _device_for(kwargs.get("device"), [*call.tensors, out]))
+            tensors = call.tensors
+            if not settings or None in key[2:] or len(tensors) != self.arity or call.has_signed_zero:
+                return prepared.run(tensors, out)
+            remember(self._repeats, key, prepared, _CALLS_KEPT)
+        result = prepared.run(tensors, out)
+        if (
+            type(result) is np.ndarray
+            and all(type(x) is np.ndarray for x in tensors)
+            and not prepared.is_quantized
+        ):
+            shortcuts = self.shortcuts.get(settings) or remember(self.shortcuts, settings, [], _CALLS_KEPT)
+            note_shortcut(shortcuts, prepared.program.bind(tensors), out)
+        return result
+
+    def _parse(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> _Call:
+        kwargs = {name: argument for name, argument in kwargs.items() if name != "device"}
+        call = _Call(self.operator, args, kwargs)
+        takes_quant = "quant" in self.operator.signature.parameters
+        if (
+            takes_quant
+            and call.bound.arguments.get("quant") is None
+            and isinstance(out, Tensor)
+            and out.quant
+        ):
+            return _Call(self.operator, args, {**kwargs, "quant": out.quant})
+        return call
+
+    def _prepare(self, call: _Call, device: Device) -> _Prepared:
+        if call.is_traced:
+            raise ValidationError("got a traced tensor outside its configured function, expected data")
+        key = (device, call.settings, *map(_describe, call.tensors))
+        if (prepared := self._calls.get(key)) is not None:
+            return prepared
+        names = [f"{name}{i}" if call.owners.count(name) > 1 else name for i, name in enumerate(call.owners)]
         results = trace(call.build, call.infos(), names).outputs  # so that errors show the real sizes
         general = tuple(call.general_infos())
-        key = device, call.settings, general
-        if (program := programs.get(key)) is None:
-            plan = planner.plan(trace(call.build, general, names), device)
-            program = remember(programs, key, Program(plan, device, name=name), _PROGRAMS_KEPT)
-        return _Prepared(program, any(result.quant for result in results.values()), "output" not in results)
+        if (program := self._programs.get((device, call.settings, general))) is None:
+            program = Program(planner.plan(trace(call.build, general, names), device), device, name=self.name)
+            remember(self._programs, (device, call.settings, general), program, _PROGRAMS_KEPT)
+        prepared = _Prepared(
+            program, any(result.quant for result in results.values()), "output" not in results
+        )
+        return remember(self._calls, key, prepared, _CALLS_KEPT)
 
-    @functools.wraps(operator.build)
-    def function(*args: Any, device: Any = None, out: Any = None, **kwargs: Any) -> Any:
-        with subject(name):
-            call = _Call(operator, args, kwargs)
-            if is_tracing() and (
-                not call.tensors
-                or any(isinstance(x, Traced) for x in call.tensors)
-                or (out is None and device is None)
-            ):
-                if out is not None or device is not None:
-                    raise ValidationError(
-                        "got out= or device= in a configured function, expected them on the Program"
-                    )
-                results = call.build(*map(as_value, call.tensors))
-                return Traced(results) if isinstance(results, Value) else tuple(map(Traced, results))
-            if any(isinstance(x, Traced) for x in call.tensors):
-                raise ValidationError(
-                    "got a traced tensor outside its configured function, expected an array or a Tensor"
-                )
-            if (
-                isinstance(out, Tensor)
-                and out.quant
-                and "quant" in operator.signature.parameters
-                and kwargs.get("quant") is None
-            ):
-                call = _Call(operator, args, {**kwargs, "quant": out.quant})
-            chosen = _device_for(device, [*call.tensors, out])
-            key = (
-                chosen,
-                call.settings,
-                tuple([(x.shape, x.dtype, getattr(x, "quant", None)) for x in call.tensors]),
-            )
-            prepared = calls.get(key) or remember(calls, key, prepare(call, chosen), _CALLS_KEPT)
-        results = prepared.program.call(call.tensors, out, prepared.is_quantized)
-        return tuple(results) if prepared.is_sequence else results[0]
+
+def _record(call: _Call, out: Any, device: Any) -> Any:
+    if out is not None or device is not None:
+        raise ValidationError("got out= or device= in a configured function, expected them on the Program")
+    results = call.build(*map(as_value, call.tensors))
+    return Traced(results) if isinstance(results, Value) else tuple(map(Traced, results))
+
+
+def public(name: str, operator: Operator) -> Callable[..., Any]:
+    dispatcher = _Dispatcher(name, operator)
+    arity, find = dispatcher.arity, dispatcher.shortcuts.get
+
+    def function(*args: Any, out: Any = None, **kwargs: Any) -> Any:
+        settings: Any = (args[arity:], *kwargs.items()) if arity and len(args) >= arity else None
+        try:
+            shortcuts = find(settings, ())
+        except TypeError:  # a list or an array among the settings
+            return dispatcher.call(args, kwargs, out, None)
+        for shortcut in shortcuts:
+            result = shortcut(*args[:arity]) if out is None else shortcut(*args[:arity], out)
+            if result is not None:
+                return result
+        return dispatcher.call(args, kwargs, out, settings)
 
     extra = [
-        inspect.Parameter(keyword, inspect.Parameter.KEYWORD_ONLY, default=None)
-        for keyword in ("device", "out")
+        inspect.Parameter(word, inspect.Parameter.KEYWORD_ONLY, default=None) for word in ("device", "out")
     ]
-    function.__signature__ = operator.signature.replace(
-        parameters=[*operator.signature.parameters.values(), *extra]
-    )  # type: ignore[attr-defined]
-    return function
+    signature = operator.signature.replace(parameters=[*operator.signature.parameters.values(), *extra])
+    function.__dict__["__signature__"] = signature
+    return functools.update_wrapper(function, operator.build, updated=())

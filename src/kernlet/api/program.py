@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from kernlet.api import results
 from kernlet.api.tensor import Tensor, as_array
 from kernlet.backends.device import Device
-from kernlet.core.errors import DeviceError, ValidationError
+from kernlet.core.errors import ValidationError
 from kernlet.core.info import TensorInfo
 from kernlet.core.quant import Quant
 from kernlet.runtime.executable import Bound, Executable
 from kernlet.runtime.plan import Plan, Port
 
 _SHAPES_KEPT = 64
+_SHORTCUTS_KEPT = 4
+
+Shortcuts: TypeAlias = list[Callable[..., Any]]  # those of the latest shapes, to be tried in turn
+
+
+def note_shortcut(shortcuts: Shortcuts, bound: Bound, out: Any) -> None:
+    recycles = out is None and max(bound.schedule.output_bytes, default=0) >= results.RECYCLED_FROM
+    if bound.shortcut and not recycles and bound.shortcut not in shortcuts:
+        shortcuts[:] = [bound.shortcut, *shortcuts[: _SHORTCUTS_KEPT - 1]]
 
 
 def remember(memo: dict[Any, Any], key: Any, value: Any, limit: int) -> Any:
@@ -41,21 +51,28 @@ class Program:
         self.executable = Executable(plan, device, threads)
         self._name = name
         self._bound: dict[Any, Bound] = {}
+        self._shortcuts: Shortcuts = []
 
     def __repr__(self) -> str:
         return f"<Program on {self.device.kind}: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"
 
     def __call__(self, *args: Any, out: Any = None) -> Any:
         """One result, or a tuple of them: Tensors if an argument is one, else NumPy arrays."""
-        results = self.call(args, out)
-        return results[0] if len(results) == 1 else tuple(results)
+        if len(args) == len(self.inputs):
+            arrays = args if out is None else (*args, *out) if type(out) is tuple and out else (*args, out)
+            for shortcut in self._shortcuts:
+                if (result := shortcut(*arrays)) is not None:
+                    return result
+        made = self.call(args, out)
+        return made[0] if len(made) == 1 else tuple(made)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The same by name."""
         if not isinstance(feeds, Mapping) or feeds.keys() != self.inputs.keys():
             given = f"the inputs {list(feeds)}" if isinstance(feeds, Mapping) else f"a {type(feeds).__name__}"
             raise ValidationError(f"{self._name}: got {given}, expected a dict with {self._wanted()}")
-        return dict(zip(self.outputs, self.call([feeds[name] for name in self.inputs]), strict=True))
+        made = self(*[feeds[name] for name in self.inputs])
+        return dict(zip(self.outputs, made if type(made) is tuple else (made,), strict=True))
 
     def _wanted(self) -> str:
         return ", ".join(f"{name!r}: {info.dtype}{list(info.shape)}" for name, info in self.inputs.items())
@@ -102,6 +119,7 @@ class Program:
             for arg in args
         ]
         bound = self.bind(args)
+        note_shortcut(self._shortcuts, bound, out)
         operands = []
         for arg, info in zip(args, self.inputs.values(), strict=True):
             if isinstance(arg, Tensor):
@@ -112,13 +130,13 @@ class Program:
             return self._call_into(bound, args, operands, out)
         if as_tensors:
             infos = self.outputs.values()
-            results = [
-                Tensor(self.device, *result, info.quant)
-                for result, info in zip(bound.results, infos, strict=True)
+            made = [
+                Tensor(self.device, *spec, info.quant)
+                for spec, info in zip(bound.results, infos, strict=True)
             ]
-            bound.run((*operands, *[result.operand for result in results]))
-            return results
-        arrays = [_empty(*result) for result in bound.results]
+            bound.run((*operands, *[result.operand for result in made]))
+            return made
+        arrays = [results.empty(*spec) for spec in bound.results]
         bound.run((*operands, *arrays))
         return arrays
 
@@ -153,7 +171,7 @@ class Program:
 
         # A result goes to memory of its own first if it cannot be written directly, or might be read back.
         in_place = self.executable.plan.in_place
-        targets = []
+        targets: list[Any] = []
         for position, given in enumerate(outs):
             direct = (
                 _is_direct(given.operand if isinstance(given, Tensor) else given)
@@ -163,7 +181,7 @@ class Program:
                 )
                 and not any(_overlap(other, given) for other in outs[:position])
             )
-            spare = Tensor if isinstance(given, Tensor) else lambda _, *result: _empty(*result)
+            spare = Tensor if isinstance(given, Tensor) else lambda _, *spec: results.empty(*spec)
             targets.append(given if direct else spare(self.device, given.shape, given.dtype))
         bound.run(
             (*operands, *[target.operand if isinstance(target, Tensor) else target for target in targets])
@@ -172,13 +190,6 @@ class Program:
             if target is not given:
                 given.assign(target) if isinstance(given, Tensor) else np.copyto(given, target)
         return outs
-
-
-def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    try:
-        return np.empty(shape, dtype)
-    except (MemoryError, ValueError):
-        raise DeviceError(f"cannot allocate a result of {dtype}{list(shape)}") from None
 
 
 def _is_direct(operand: Any) -> bool:

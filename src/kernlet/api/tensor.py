@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from kernlet.api import results
 from kernlet.api.arithmetic import Arithmetic
 from kernlet.backends import registry
 from kernlet.backends.device import Device, Region
@@ -37,6 +38,9 @@ class Tensor(Arithmetic):
         self.quant = quant
         self.size = math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
+        if memory is None and device.shares_host_arrays:
+            self.__dict__["operand"] = array = results.empty(shape, dtype)
+            memory = array.reshape(-1).view(np.uint8)
         self.memory = device.allocate(self.nbytes) if memory is None else memory
         self.offset = offset if self.size else 0  # in elements, like the strides
         self.is_dense = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,13 @@ class Quant:
                 "expected one scale, or a list of them and the axis that they lie along"
             )
         self.__dict__.update(fields)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.scale, self.zero_point, self.axis or 0))
 
     def check(self, shape: Sequence[object], dtype: DType) -> None:
         """Raises unless this can describe a tensor of that shape and type."""

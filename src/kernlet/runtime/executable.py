@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernlet.backends.device import ARENA, Device, Launch, Runner, Schedule
+from kernlet.backends.device import ARENA, ArraySpec, Device, Launch, Runner, Schedule
 from kernlet.core import dtypes
 from kernlet.core.errors import ValidationError
 from kernlet.core.sizes import THREADS
@@ -30,7 +30,8 @@ class Bound(NamedTuple):
     """An Executable with all sizes known."""
 
     run: Runner
-    results: list[tuple[tuple[int, ...], np.dtype[Any]]]  # the shape and type of each output
+    results: list[ArraySpec]
+    shortcut: Callable[..., Any] | None  # see `Runner`
     schedule: Schedule
     steps: list[tuple[str, int, int]]  # for each launch: its name, operations and traffic
 
@@ -62,12 +63,13 @@ class Executable:
             if not sizes[check.condition]:
                 raise ValidationError(check.message.format(*shown(check.details)))
 
-        def shape(port: Port) -> tuple[int, ...]:
-            return tuple(sizes[size] for size in port.sizes)
+        def spec(port: Port) -> ArraySpec:
+            return tuple(sizes[size] for size in port.sizes), dtypes.BY_NAME[port.dtype].numpy
 
-        def nbytes(ports: list[Port]) -> tuple[int, ...]:
-            return tuple(math.prod(shape(port)) * dtypes.BY_NAME[port.dtype].size for port in ports)
+        def nbytes(specs: list[ArraySpec]) -> tuple[int, ...]:
+            return tuple(math.prod(shape) * dtype.itemsize for shape, dtype in specs)
 
+        inputs, results = list(map(spec, plan.inputs)), list(map(spec, plan.outputs))
         offsets, arena_bytes = arena.place(plan.temporaries, sizes)
         steps = [step for step in plan.steps if sizes[step.tasks] > 0]
         launches = [
@@ -81,10 +83,16 @@ class Executable:
             )
             for step in steps
         ]
-        schedule = Schedule(launches, arena_bytes, nbytes(plan.inputs), nbytes(plan.outputs), self.threads)
+        schedule = Schedule(launches, arena_bytes, nbytes(inputs), nbytes(results), self.threads)
         run = self.device.prepare(self.module, self.constants, schedule) if launches else _nothing
-        results = [(shape(port), dtypes.BY_NAME[port.dtype].numpy) for port in plan.outputs]
-        return Bound(run, results, schedule, [(step.name, sizes[step.operations], sizes[step.traffic]) for step in steps])
+        shortcut = run.shortcut(inputs, results, plan.in_place) if hasattr(run, "shortcut") else None
+        return Bound(
+            run,
+            results,
+            shortcut,
+            schedule,
+            [(step.name, sizes[step.operations], sizes[step.traffic]) for step in steps],
+        )
 
 
 def _nothing(operands: tuple[Any, ...]) -> None:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
 import json
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kernlet.backends.cpu import host
 from kernlet.backends.cpu.linker import Image
+from kernlet.backends.cpu.runner import CpuRunner
 from kernlet.backends.cpu.threads import ThreadPool
 from kernlet.backends.device import Device, Runner, Schedule
 from kernlet.core import cache
@@ -20,13 +20,6 @@ from kernlet.core.errors import DeviceError
 if TYPE_CHECKING:
     from kernlet.ir.nodes import Kernel
     from kernlet.ir.target import Target
-
-# In cycles.
-_WORK_FOR_A_THREAD = (
-    6_000  # handing work to a spinning thread and waiting for it costs about a quarter of this
-)
-_WORK_FOR_A_CHUNK = 12_000
-_WORK_WORTH_THE_GIL = 100_000  # beside a busy Python thread, taking the GIL back costs about this
 
 
 def _probe_features() -> bytes:
@@ -114,34 +107,4 @@ class CpuDevice(Device):
         return Image(code)
 
     def prepare(self, module: Image, constants: np.ndarray, schedule: Schedule) -> Runner:
-        words, most_threads = [self.threads.address], 1
-        for launch in schedule.launches:
-            threads = (
-                min(schedule.threads, launch.tasks, launch.work // _WORK_FOR_A_THREAD, host.MAX_THREADS) or 1
-            )
-            chunks = min(launch.tasks, threads * min(launch.work // (threads * _WORK_FOR_A_CHUNK) + 1, 64))
-            parameters = [*(word for buffer in launch.buffers for word in buffer), *launch.sizes]
-            words += [
-                module.entries[launch.kernel],
-                launch.tasks,
-                threads,
-                chunks,
-                5 + len(parameters),
-                *parameters,
-            ]
-            most_threads = max(most_threads, threads)
-        self.threads.grow(most_threads)
-        table = (ctypes.c_int64 * (len(words) + 5))(*words)  # a launch of zeros ends it
-        table.module = module  # type: ignore[attr-defined]  # keeps the code mapped
-        brief = sum(launch.work for launch in schedule.launches) < _WORK_WORTH_THE_GIL
-        native = self.threads.run_holding_gil if brief else self.threads.run
-        pool, arena_bytes = self.pool, schedule.arena_bytes
-
-        def run(operands: tuple[Any, ...]) -> None:
-            if not arena_bytes:
-                return native(table, (constants, constants, *operands))
-            block = pool.borrow(arena_bytes)
-            native(table, (constants, block.memory, *operands))
-            return pool.give_back(block)
-
-        return run
+        return CpuRunner(self.threads, self.pool, module, constants, schedule)

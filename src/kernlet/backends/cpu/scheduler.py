@@ -118,7 +118,7 @@ entry:
   %thread = extractvalue {{ptr, i64}} %pair, 1
   %lane = call ptr @lane(ptr %pool, i64 %thread)
   %sleeping = getelementptr i8, ptr %lane, i64 {SLEEPING}
-  {_field("patience", "i64", "pool", SPINS)}
+  {field("patience", "i64", "pool", SPINS)}
   br label %watch
 watch:
   %spins = phi i64 [0, %entry], [0, %help], [%more_spins, %idle], [0, %cancel], [0, %sleep]
@@ -144,8 +144,8 @@ cancel:
   %unnoticed = icmp eq i64 %was, 1
   br i1 %unnoticed, label %watch, label %sleep
 sleep:
-  {_field("lock", "ptr", "lane", LOCK)}
-  {_field("acquire", "ptr", "pool", ACQUIRE)}
+  {field("lock", "ptr", "lane", LOCK)}
+  {field("acquire", "ptr", "pool", ACQUIRE)}
   call i32 %acquire(ptr %lock, i32 1)
   br label %watch
 }}
@@ -180,8 +180,8 @@ claim_wake:
   %still = icmp ne i64 %was, 0
   br i1 %still, label %wake, label %handed
 wake:
-  {_field("lock", "ptr", "lane", LOCK)}
-  {_field("release", "ptr", "pool", RELEASE)}
+  {field("lock", "ptr", "lane", LOCK)}
+  {field("release", "ptr", "pool", RELEASE)}
   call void %release(ptr %lock)
   br label %handed
 handed:
@@ -189,7 +189,7 @@ handed:
   br i1 %more, label %hand_out, label %take_part
 take_part:
   call void @drain(ptr %pool, i64 0, i64 %threads)
-  {_field("patience", "i64", "pool", SPINS)}
+  {field("patience", "i64", "pool", SPINS)}
   br label %wait
 wait:
   %spins = phi i64 [0, %take_part], [%more_spins, %idle], [%spins, %stand_aside]
@@ -202,16 +202,19 @@ idle:
   %patient = icmp ult i64 %spins, %patience
   br i1 %patient, label %wait, label %stand_aside
 stand_aside:
-  {_field("yield", "ptr", "pool", YIELD)}
+  {field("yield", "ptr", "pool", YIELD)}
   call i32 %yield()
   br label %wait
 finished:
   ret void
 }}
 
+; The table is the pool's address, then the launches.
 ; A launch is its kernel, tasks, threads, chunks and length in words, then the kernel's parameters.
-define internal void @run_launches(ptr %pool, ptr %first, ptr %slots) #0 {{
+define internal void @run_launches(ptr %table, ptr %slots) #0 {{
 entry:
+  %pool = load ptr, ptr %table
+  %first = getelementptr ptr, ptr %table, i64 1
   %busy = getelementptr i8, ptr %pool, i64 {BUSY}
   br label %next
 next:
@@ -240,10 +243,10 @@ finished:
   ret void
 }}
 
-; The table is the pool's address, then the launches. Each slot is the data of an array in the tuple.
+; Each slot is the data of an array in the tuple.
 define void @run(ptr %table, ptr %arrays) #0 {{
 entry:
-  {_field("count", "i64", "arrays", TUPLE_SIZE)}
+  {field("count", "i64", "arrays", TUPLE_SIZE)}
   %items = getelementptr i8, ptr %arrays, i64 {TUPLE_ITEMS}
   %slots = alloca ptr, i64 %count
   br label %fill
@@ -251,22 +254,20 @@ fill:
   %slot = phi i64 [0, %entry], [%following, %fill]
   %item_at = getelementptr ptr, ptr %items, i64 %slot
   %array = load ptr, ptr %item_at
-  {_field("data", "ptr", "array", ARRAY_DATA)}
+  {field("data", "ptr", "array", ARRAY_DATA)}
   %slot_at = getelementptr ptr, ptr %slots, i64 %slot
   store ptr %data, ptr %slot_at
   %following = add i64 %slot, 1
   %more = icmp ult i64 %following, %count
   br i1 %more, label %fill, label %go
 go:
-  %pool = load ptr, ptr %table
-  %launches = getelementptr ptr, ptr %table, i64 1
-  call void @run_launches(ptr %pool, ptr %launches, ptr %slots)
+  call void @run_launches(ptr %table, ptr %slots)
   ret void
 }}
 """
 
 
-def _field(name: str, kind: str, record: str, offset: int) -> str:
+def field(name: str, kind: str, record: str, offset: int) -> str:
     return (
         f"%{name}_at = getelementptr i8, ptr %{record}, i64 {offset}\n  %{name} = load {kind}, ptr %{name}_at"
     )

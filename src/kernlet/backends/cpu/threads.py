@@ -17,18 +17,18 @@ from kernlet.core import cache
 SPIN_SECONDS = 50e-6  # longer, and two processes that share cores starve each other
 
 
-def _python_function(name: str, result: Any, *arguments: Any) -> Any:
+def python_function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-def _address(function: Any) -> int:
+def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _compile_scheduler() -> bytes:
-    from kernlet.backends.cpu import machine, scheduler
+    from kernlet.backends.cpu import entry, machine, scheduler
 
-    return machine.build(scheduler.source(), scheduler.ENTRIES)
+    return machine.build(scheduler.source() + entry.source(), scheduler.ENTRIES + entry.ENTRIES)
 
 
 class ThreadPool:
@@ -38,7 +38,7 @@ class ThreadPool:
         self._image = Image(
             cache.remembered(cache.key("scheduler", host.identity(), layout.TUPLE_ITEMS), _compile_scheduler)
         )
-        run, self._work, self._spin = self._image.entries
+        run, self._work, self._spin, self.call = self._image.entries
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object)(run)
         self.run_holding_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object)(run)
         self._memory = np.zeros(layout.LANES + (host.MAX_THREADS + 1) * layout.LANE_BYTES, np.uint8)
@@ -46,9 +46,9 @@ class ThreadPool:
             np.uint64
         )
         self.address = self._words.ctypes.data
-        self._set(layout.ACQUIRE, _address(ctypes.pythonapi.PyThread_acquire_lock))
-        self._set(layout.RELEASE, _address(ctypes.pythonapi.PyThread_release_lock))
-        self._set(layout.YIELD, _address(c_library().sched_yield))
+        self._set(layout.ACQUIRE, address_of(ctypes.pythonapi.PyThread_acquire_lock))
+        self._set(layout.RELEASE, address_of(ctypes.pythonapi.PyThread_release_lock))
+        self._set(layout.YIELD, address_of(c_library().sched_yield))
         self._threads = 1  # the caller is one
         self._lock = threading.Lock()
         # Workers may be spinning while the interpreter shuts down, so their code and data are never freed.
@@ -73,14 +73,12 @@ class ThreadPool:
                 self._set(layout.SPINS, self._spins())
             for thread in range(self._threads, threads):
                 lane = layout.LANES + thread * layout.LANE_BYTES
-                lock = _python_function("PyThread_allocate_lock", ctypes.c_void_p)()
-                _python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
-                    lock, 0
-                )
+                lock = python_function("PyThread_allocate_lock", ctypes.c_void_p)()
+                python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 0)
                 self._set(lane + layout.LOCK, lock)
                 self._set(lane + layout.ARGUMENT, self.address)
                 self._set(lane + layout.ARGUMENT + 8, thread)
-                start = _python_function("PyThread_start_new_thread", ctypes.c_ulong, *[ctypes.c_void_p] * 2)
+                start = python_function("PyThread_start_new_thread", ctypes.c_ulong, *[ctypes.c_void_p] * 2)
                 start(self._work, self.address + lane + layout.ARGUMENT)
                 self._threads = thread + 1
 
