@@ -52,7 +52,7 @@ class Point:
 
     A term that is the same in all lanes evaluates to a scalar. `mask` switches lanes off, but never all of
     them. `given` holds the values of terms that the skeleton has computed. `aligned` says what the
-    coordinate on `axis` is a multiple of.
+    coordinate on `axis` is a multiple of. `guard` is a scalar condition without which nothing is read.
     """
 
     def __init__(
@@ -64,6 +64,7 @@ class Point:
         mask: Instr | None = None,
         given: dict[Term, Instr] | None = None,
         aligned: int = 1,
+        guard: Instr | None = None,
     ) -> None:
         self.b = b
         self.coordinates = list(coordinates)
@@ -72,7 +73,7 @@ class Point:
         self.mask = mask
         self.aligned = aligned
         self.values = dict(given or {})
-        self._guard: Instr | None = None  # a scalar condition that switches off all lanes
+        self._guard = guard
 
     def _inner(self, *more: Operand) -> Point:
         """This point with further coordinates, for use inside a block that its values must not leave."""
@@ -94,7 +95,7 @@ class Point:
 
     def _alignment(self, view: Strided) -> int:
         others = [stride for axis, stride in enumerate(view.strides) if axis != self.axis]
-        aligned = self.aligned
+        aligned = self.aligned & -self.aligned
         while not all(sizes.divides(aligned, size) for size in (view.offset, *others)):
             aligned //= 2
         return aligned

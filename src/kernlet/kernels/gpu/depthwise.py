@@ -1,0 +1,65 @@
+"""Depthwise convolution. A work-item computes one vector of channels of one pixel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from kernlet.core import dtypes as dt
+from kernlet.core import sizes
+from kernlet.graph import primitives as p
+from kernlet.graph.value import Value
+from kernlet.ir.nodes import Operand
+from kernlet.ir.target import Target
+from kernlet.kernels import terms
+from kernlet.kernels.emitter import Built, Emitter, Point
+from kernlet.kernels.gpu import budget
+from kernlet.kernels.gpu.operands import CHANNELS, finish, input_point, input_vector
+from kernlet.kernels.terms import Contraction, Job
+from kernlet.kernels.words import split_axis
+
+_MOST_UNROLLED_TAPS = 9
+
+
+def pack_weights(node: Value, target: Target) -> Value:
+    """To [..., taps, vectors of channels, channels of a vector]."""
+    w = node.inputs[1]
+    return split_axis(p.reshape(w, (*w.shape[:-4], w.shape[-4] * w.shape[-3], w.shape[-1])), -1, CHANNELS)
+
+
+def build(job: Job, target: Target) -> Built:
+    b = Emitter(target)
+    spec: Contraction = job.anchor
+    assert spec.weights.view is not None
+    rows, columns = spec.taps
+    extents = [*job.shape[:-1], sizes.ceil_div(job.shape[-1], CHANNELS)]
+    dtype = dt.int32 if spec.x.dtype.size < 4 else spec.x.dtype
+    weights = b.buffer_of(spec.weights.attr, spec.weights.dtype)
+    steps = rows * columns * (1 + budget.window_steps(spec.x))
+    budget.require_steps(target, steps + budget.window_steps(job.term))
+
+    with b.work_items(sizes.product(extents)) as item:
+        *pixel, vector = b.unravel(item, extents)
+        channel = vector * CHANNELS
+        first = Point(b, pixel[:-2]).position(spec.weights.view) + channel
+        total = b.var(b.const(0, dtype, CHANNELS))
+
+        def add(tap: Sequence[Operand]) -> None:
+            x = input_vector(spec, *input_point(b, spec, pixel, tap, channel, CHANNELS))
+            number = b.value(tap[0]) * columns + tap[1]
+            w = b.load(weights, first + number * (extents[-1] * CHANNELS), CHANNELS, aligned=CHANNELS)
+            total.set(b.fma(x.cast(dtype), w.cast(dtype), total.get()))
+
+        if rows * columns <= _MOST_UNROLLED_TAPS:
+            for tap in itertools.product(range(rows), range(columns)):
+                add(tap)
+        elif columns <= _MOST_UNROLLED_TAPS:
+            with b.loop(0, rows) as row:
+                for column in range(columns):
+                    add((row, column))
+        else:
+            with b.loop(0, rows * columns) as number:
+                add(b.unravel(number, spec.taps))
+        finish(b, job, pixel, channel, total.get())
+    work = sizes.product(job.shape) * (rows * columns + terms.cost(job.term))
+    return b.built(f"depthwise {spec.taps} by {spec.strides} to {job.shape}", work)

@@ -1,0 +1,54 @@
+"""Element-wise work, copies, gathers and windows. A work-item reads one vector's operands, then writes it."""
+
+from __future__ import annotations
+
+from kernlet.core import sizes
+from kernlet.core.sizes import Size
+from kernlet.ir.target import Target
+from kernlet.kernels import normalize, terms
+from kernlet.kernels.emitter import Built, Emitter, Point
+from kernlet.kernels.gpu import budget
+from kernlet.kernels.gpu.wrapping import WrappingPoint, is_flat
+from kernlet.kernels.terms import Job
+
+_GROUP_SIZE = 256
+
+
+def map_kernels(job: Job, target: Target) -> list[Built]:
+    job = normalize.map_job(job)
+    budget.require_steps(target, budget.window_steps(job.term))
+    b, lanes = Emitter(target), _lanes(job, target)
+    count, columns = sizes.product(job.shape), job.shape[-1]
+    wraps = len(job.shape) > 1 and not sizes.divides(lanes, columns)
+    vectors: Size = count // lanes * (sizes.less(lanes - 1, columns) if wraps else 1)
+    rest = count - vectors * lanes  # these get a work-item each
+
+    def write(point: Point) -> None:
+        point.store(job.out, point.evaluate(job.term))
+
+    with b.work_items(vectors + rest, _GROUP_SIZE) as item:
+        with b.when(item < vectors if rest != 0 else b.value(0).eq(0)):
+            if wraps:
+                write(WrappingPoint(b, job.shape, item * lanes, lanes))
+            else:
+                *outer, vector = b.unravel(item, (*job.shape[:-1], columns // lanes))
+                write(Point(b, [*outer, vector * lanes], -1, lanes, aligned=lanes))
+        if rest != 0:
+            with b.otherwise():
+                write(Point(b, b.unravel(item + vectors * (lanes - 1), job.shape)))
+    return [b.built(f"map {job.shape}", count * (terms.cost(job.term) + 2))]
+
+
+def _lanes(job: Job, target: Target) -> int:
+    out, columns = job.out.view, job.shape[-1]
+    assert out is not None
+    if out.strides[-1] != 1:
+        return 1
+    lanes = min(budget.lanes_for(target, job.term, job.out), budget.copies(job.term))
+    count = sizes.product(job.shape)
+    if isinstance(count, int):
+        lanes = min(lanes, budget.power_below(4 * count // budget.busy_items(target)))
+    lanes = max(lanes, 4 // job.out.dtype.size)  # parts of words are slow to store
+    while sizes.at_most(columns, lanes - 1) or not (is_flat(out, job.shape) or sizes.divides(lanes, columns)):
+        lanes //= 2
+    return lanes

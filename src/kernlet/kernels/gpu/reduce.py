@@ -1,0 +1,224 @@
+"""Reductions, and the maps that spread their results back over the reduced axes.
+
+A team of work-items shares each result and merges through shared memory, and a group holds one or more
+teams. Where that leaves the device idle, several teams take shares of the axes and a second kernel merges them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import NamedTuple
+
+from kernlet.core import sizes
+from kernlet.core.sizes import Size
+from kernlet.ir.nodes import Instr, Operand
+from kernlet.ir.target import Target
+from kernlet.kernels import normalize, terms
+from kernlet.kernels.emitter import Built, Emitter, Point
+from kernlet.kernels.gpu import budget
+from kernlet.kernels.gpu.teams import Team
+from kernlet.kernels.normalize import Reduction
+from kernlet.kernels.reducers import Reducer, State
+from kernlet.kernels.stages import Partials
+from kernlet.kernels.terms import Job, Term
+
+_GROUP_SIZE = 256
+_NEIGHBOURS = 32  # work-items whose loads should lie side by side
+_LOADS_AT_ONCE = 4
+_STEPS_PER_ITEM = 8  # that repay the merge within a team
+_STEPS_PER_SHARE = 32  # that repay a second kernel
+
+
+class _Split(NamedTuple):
+    group_size: int
+    team_size: Size
+    shares: Size
+
+
+def reduce_kernels(job: Job, target: Target) -> list[Built]:
+    reduction = normalize.reduce_job(job)
+    lanes = _lanes(reduction, target)
+    has_vectors = sizes.less(lanes - 1, _vector_extent(reduction)) if lanes > 1 else 1
+    split = _split(reduction, target, lanes, sizes.select(has_vectors, lanes, 1))
+    partials = Partials(reduction, split.shares) if split.shares != 1 else None
+    variants = [(lanes, has_vectors), (1, 1 - has_vectors)]
+    built = [_Nest(reduction, target, split, n, partials).build(on) for n, on in variants if on != 0]
+    if partials:
+        merge = reduction._replace(reduced=(split.shares,), along_reduced=False)
+        split = _split(merge, target, 1, 1, may_share=False)
+        built.append(_Merge(merge, target, split, 1, partials).build(partials.needed))
+    return built
+
+
+def _vector_extent(reduction: Reduction) -> Size:
+    """The length of the input's innermost axis."""
+    return (reduction.reduced if reduction.along_reduced else reduction.kept)[-1]
+
+
+def _lanes(reduction: Reduction, target: Target) -> int:
+    job, extent = reduction.job, _vector_extent(reduction)
+    if sizes.at_most(sizes.product(job.shape), budget.busy_items(target)):
+        return 1
+    lanes = min(budget.lanes_for(target, *reduction.folds), budget.copies(job.term))
+    while sizes.at_most(extent, lanes - 1) and lanes > 1:
+        lanes //= 2
+    # Words that are not aligned are loaded one by one anyway, and then neighbours had better share lines.
+    is_narrow = any(load.dtype.size < 4 for load in terms.loads(*reduction.folds))
+    return lanes if is_narrow or sizes.divides(lanes, extent) else 1
+
+
+def _extents(reduction: Reduction, lanes: Size) -> tuple[list[Size], list[Size]]:
+    """The kept and the reduced ones, in vectors."""
+    kept, reduced = list(reduction.kept), list(reduction.reduced)
+    extents = reduced if reduction.along_reduced else kept
+    extents[-1] = sizes.ceil_div(extents[-1], lanes)
+    return kept, reduced
+
+
+def _split(reduction: Reduction, target: Target, widest: int, lanes: Size, may_share: bool = True) -> _Split:
+    kept, reduced = _extents(reduction, lanes)
+    results, steps = sizes.maximum(sizes.product(kept), 1), sizes.product(reduced)
+    state_bytes = sum(max(f.args[0].dtype.size, 4) + 4 * f.attr.startswith("arg") for f in reduction.folds)
+    fitting = target.shared_bytes // (state_bytes * (1 if reduction.along_reduced else widest))
+    group_size = budget.power_below(min(_GROUP_SIZE, target.max_group_size, fitting))
+    passes = (len(reduction.folds) + reduction.spreads) * (1 + budget.window_steps(reduction.job.term))
+    fewest = sizes.ceil_div(steps, max(target.max_loop_steps // (2 * passes), 1))  # work-items for a result
+    wanted = sizes.ceil_div(budget.busy_items(target), results)
+
+    team_size = sizes.minimum(wanted, steps // 4)
+    if reduction.along_reduced:
+        team_size = sizes.maximum(team_size, sizes.ceil_div(steps, _STEPS_PER_ITEM))
+    else:
+        team_size = sizes.minimum(team_size, group_size // sizes.minimum(results, _NEIGHBOURS))
+    shares: Size = 1
+    if may_share and len(reduction.folds) == 1 and not reduction.spreads:
+        team_size = group_size // (group_size // sizes.clamp(team_size, 1, group_size))
+        shares = sizes.minimum(wanted, steps // _STEPS_PER_SHARE) // team_size
+        shares = sizes.maximum(sizes.maximum(shares, sizes.ceil_div(fewest, team_size)), 1)
+    else:
+        team_size = group_size // (group_size // sizes.clamp(sizes.maximum(team_size, fewest), 1, group_size))
+    budget.require_steps(target, sizes.ceil_div(steps, team_size * shares) * passes)
+    return _Split(group_size, team_size, shares)
+
+
+class _Nest:
+    """Vectors lie along the input's innermost axis. The last one moves back, so that all are whole."""
+
+    def __init__(
+        self, reduction: Reduction, target: Target, split: _Split, lanes: int, partials: Partials | None
+    ) -> None:
+        self.b = Emitter(target)
+        self.reduction = reduction
+        self.split = split
+        self.lanes = lanes
+        self.partials = partials
+        self.kept, self.reduced = _extents(reduction, lanes)
+        self.overlaps = not sizes.divides(lanes, _vector_extent(reduction))
+        self.given: dict[Term, Instr] = {}
+
+    def build(self, condition: Size) -> Built:
+        b, reduction, (group_size, team_size, shares) = self.b, self.reduction, self.split
+        self.team = Team(b, group_size, team_size, is_contiguous=reduction.along_reduced)
+        results, steps = sizes.product(self.kept), sizes.product(self.reduced)
+        groups = sizes.ceil_div(results, self.team.count)
+        b.kernel.tasks = shares * groups * condition
+        self.share, group = b.unravel(b.id("group"), (shares, groups))
+        # Teams without a result repeat the last one, since barriers need every work-item.
+        result = group * self.team.count + self.team.number
+        self.place = b.unravel(b.min(result, results - 1), self.kept)
+        if not reduction.along_reduced:
+            self.place[-1] = self._first_lane(self.place[-1])
+        self.steps = sizes.ceil_div(steps, shares)
+        self.start = self.share * self.steps
+        self.stop = b.min(self.start + self.steps, steps) if shares != 1 else b.value(steps)
+
+        for fold in reduction.folds:
+            state = self._fold(fold)
+            self.given[fold] = state[-1]
+        with b.when((result < results) & self.team.is_whole):
+            if reduction.spreads:
+                with b.loop(self.team.member, steps, team_size) as step:
+                    self._write(self._at(b.unravel(step, self.reduced)))
+            else:
+                with b.when(self.team.member.eq(0)):
+                    self._finish(state)
+        name = f"reduce {reduction.reduced} to {reduction.kept}"
+        return b.built(name, results * steps * self.lanes * (terms.cost(reduction.job.term) + 1))
+
+    def _first_lane(self, vector: Instr) -> Instr:
+        first = vector * self.lanes
+        return self.b.min(first, _vector_extent(self.reduction) - self.lanes) if self.overlaps else first
+
+    def _point(self, reduced: Sequence[Operand], axis: int, lanes: int) -> Point:
+        aligned = 1 if self.overlaps else lanes
+        return Point(self.b, [*self.place, *reduced], axis, lanes, given=self.given, aligned=aligned)
+
+    def _at_result(self, *more: Operand) -> Point:
+        return self._point(more, len(self.place) - 1, 1 if self.reduction.along_reduced else self.lanes)
+
+    def _at(self, vector: list[Instr]) -> Point:
+        if self.reduction.along_reduced:
+            return self._point([*vector[:-1], self._first_lane(vector[-1])], -1, self.lanes)
+        return self._at_result(*vector)
+
+    def _element(self, reducer: Reducer, fold: Term, step: Instr, counts: Instr | None) -> State:
+        b, vector = self.b, self.b.unravel(step, self.reduced)
+        position = step
+        if self.reduction.along_reduced:
+            columns = self._first_lane(vector[-1]) + b.iota(self.lanes)
+            position = step // self.reduced[-1] * self.reduction.reduced[-1] if vector[:-1] else b.value(0)
+            position = position + columns
+            if self.overlaps:
+                fresh = b.iota(self.lanes) >= vector[-1] * self.lanes - self._first_lane(vector[-1])
+                counts = fresh if counts is None else fresh & counts
+        return reducer.element(self._at(vector).vector(fold.args[0]), lambda: position, counts)
+
+    def _fold(self, fold: Term) -> State:
+        b, team = self.b, self.team
+        reducer = Reducer(b, fold.attr, fold.args[0].dtype)
+        own_steps = sizes.ceil_div(self.steps, team.size)
+        unroll = min(_LOADS_AT_ONCE, max(budget.copies(fold) // (4 * self.lanes), 1))
+        unroll = min(unroll, max(own_steps, 1)) if isinstance(own_steps, int) else unroll
+        is_exact = self.split.shares == 1 and sizes.divides(team.size * unroll, self.steps)
+        state_lanes = 1 if self.reduction.along_reduced else self.lanes
+
+        def element(step: Instr) -> State:
+            inside = None if is_exact else step < self.stop
+            clamped = step if is_exact else b.min(step, self.stop - 1)
+            return self._element(reducer, fold, clamped, inside)
+
+        def elements(trip: Instr) -> State:
+            first = self.start + team.member + trip * (team.size * unroll)
+            states = [element(first + team.size * ahead) for ahead in range(unroll)]
+            state = reduce(partial(reducer.merge, in_order=True), states)
+            return reducer.narrowed(tuple(b.value(part, lanes=self.lanes) for part in state), state_lanes)
+
+        trips = sizes.ceil_div(own_steps, unroll)
+        own = reducer.over(0, trips, 1, elements, state_lanes, trips)
+        return team.merged(reducer, own, for_all=self.reduction.spreads or len(self.reduction.folds) > 1)
+
+    def _write(self, point: Point) -> None:
+        point.store(self.reduction.job.out, point.evaluate(self.reduction.job.term))
+
+    def _finish(self, state: State) -> None:
+        if self.partials is None:
+            self._write(self._at_result())
+            return
+        with self.b.when(self.b.size(self.partials.needed).eq(1)):
+            self.partials.store(self._at_result(self.share), state)
+        if self.partials.needed != 1:
+            with self.b.otherwise():
+                self._write(self._at_result())
+
+
+class _Merge(_Nest):
+    """The second kernel, whose elements are the states that the first has left."""
+
+    def _element(self, reducer: Reducer, fold: Term, step: Instr, counts: Instr | None) -> State:
+        assert self.partials is not None
+        point, (value, *position) = self._at_result(step), self.partials.parts
+        return reducer.element(point.evaluate(value), lambda: point.evaluate(*position), counts)
+
+    def _finish(self, state: State) -> None:
+        self._write(self._at_result())

@@ -1,0 +1,130 @@
+"""The GPU loop nests at the shapes and limits where they change their ways."""
+
+import numpy as np
+import pytest
+from conftest import GPUS, limited_device
+from harness import Case, check, each, floats, integers
+
+import kernlet as kl
+
+
+def exact(function):
+    """`function` in float64, for float32 results."""
+    return lambda *arrays: function(*(x.astype(np.float64) for x in arrays)).astype(np.float32)
+
+
+def softmax(x, axis):
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+def convolve(x, w, stride=1, pad=0, groups=1):
+    """NCHW by OIHW."""
+    x = np.pad(x, [(0, 0), (0, 0), (pad, pad), (pad, pad)])
+    windows = np.lib.stride_tricks.sliding_window_view(x, w.shape[2:], (2, 3))[:, :, ::stride, ::stride]
+    parts = zip(np.split(windows, groups, 1), np.split(w, groups), strict=True)
+    return np.concatenate([np.einsum("nchwij,ocij->nohw", *part, optimize=True) for part in parts], 1)
+
+
+def rows(dtype):
+    """Operands whose rows are shorter and longer than a vector, and no multiple of one."""
+    shapes = [(3, 5, 37), (2, 7, 3), (4, 2, 16), (5, 3, 1001)]
+    return [[integers(*shape, dtype=dtype), integers(shape[1], 1, dtype=dtype)] for shape in shapes]
+
+
+def reduction(name, axis, make, shapes, **tolerance):
+    first, *again = ([make(*shape)] for shape in shapes)
+
+    def expected(x):
+        function = getattr(np, name)
+        return exact(lambda x: function(x, axis))(x) if name == "sum" and tolerance else function(x, axis)
+
+    label = f"{name}-{axis}-{first[0].dtype}-{len(shapes)}"
+    return Case(label, lambda x: getattr(kl, name)(x, axis), first, expected, again=again, **tolerance)
+
+
+def positive(*shape):
+    return floats(*shape, low=0)
+
+
+def octets(*shape):
+    return integers(*shape, dtype="uint8")
+
+
+def convolution(x_shape, w_shape, stride=1, pad=0, groups=1):
+    return Case(
+        f"conv-{x_shape}-{w_shape}",
+        lambda x: kl.conv2d(x, floats(*w_shape), stride=stride, padding=pad, groups=groups),
+        [floats(*x_shape)],
+        exact(lambda x: convolve(x, floats(*w_shape), stride, pad, groups)),
+        atol=1e-4,
+    )
+
+
+def product(make, first, *again, **tolerance):
+    operands = [[make(m, k), make(k, n)] for m, k, n in (first, *again)]
+    expected = exact(np.matmul) if tolerance else lambda a, b: a.astype(np.int32) @ b.astype(np.int32)
+    label = f"matmul-{operands[0][0].dtype}-{first}"
+    return Case(label, kl.matmul, operands[0], expected, again=operands[1:], **tolerance)
+
+
+SHAPES = [(3, 5, 37), (2, 70, 3), (2, 3, 20011), (9001, 2, 17), (2, 5003, 33)]
+CASES = [
+    *(Case(f"rows-{t}", kl.subtract, rows(t)[0], np.subtract, again=rows(t)[1:]) for t in ("uint8", "int32")),
+    Case("rows-fixed", kl.subtract, rows("int16")[-1], np.subtract),
+    *(reduction("sum", axis, positive, SHAPES, rtol=2e-6) for axis in (0, 1, 2, None, (0, 2))),
+    *(reduction(name, axis, octets, SHAPES) for name in ("sum", "argmax") for axis in (1, 2)),
+    *(reduction("sum", axis, positive, [(300, 128)], rtol=2e-6) for axis in (0, 1)),
+    reduction("argmin", None, octets, [(300, 1001)]),
+    *(
+        Case(
+            f"softmax-{axis}",
+            lambda x, axis=axis: kl.softmax(x, axis),
+            [floats(3, 5, 37)],
+            exact(lambda x, axis=axis: softmax(x, axis)),
+            rtol=1e-5,
+            again=[[floats(2, 300, 3)], [floats(7, 2, 1001)]],
+        )
+        for axis in (1, 2)
+    ),
+    product(floats, (17, 33, 19), (1, 1000, 5), (130, 7, 70), atol=1e-4),
+    product(floats, (260, 72, 136), atol=1e-4),
+    product(floats, (1, 512, 10), atol=1e-4),
+    product(lambda *shape: integers(*shape, dtype="int8"), (9, 48, 22)),
+    convolution((2, 3, 17, 19), (5, 3, 3, 3), stride=2, pad=1),
+    convolution((1, 32, 7, 7), (24, 32, 3, 3), pad=1),
+    convolution((2, 6, 9, 9), (6, 1, 3, 3), pad=1, groups=6),
+    convolution((1, 8, 9, 9), (8, 1, 5, 5), stride=2, pad=2, groups=8),
+    convolution((2, 12, 5, 5), (16, 6, 1, 1), groups=2),
+]
+
+
+@each(CASES)
+def test_case(case, gpu):
+    check(case, gpu)
+
+
+@pytest.mark.parametrize("spec", GPUS)
+@pytest.mark.parametrize("group_size", [32, 1])
+def test_small_work_groups(spec, group_size):
+    device = limited_device(spec, f"group_size={group_size},shared_bytes=16384")
+    assert kl.sum(np.ones(1000, np.float32), device=device) == 1000
+    ones = np.ones((17, 33), np.float32), np.ones((33, 19), np.float32)
+    np.testing.assert_array_equal(kl.matmul(*ones, device=device), np.full((17, 19), 33))
+    x = floats(5, 300)
+    np.testing.assert_allclose(kl.softmax(x, device=device), softmax(x, -1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(2**22,), (2**22, 2), (2, 2**22)])
+def test_long_sums_stay_accurate(shape, gpu):
+    total = kl.sum(np.full(shape, 0.1, np.float32), axis=shape.index(2**22), device=gpu)
+    np.testing.assert_allclose(total, 419430.4, rtol=2e-5)
+
+
+def test_a_long_product_is_right_or_refused(gpu):
+    a, b = np.ones((1, 2**23), np.float32), np.ones((2**23, 1), np.float32)
+    if gpu.target.max_loop_steps < 2**16:
+        with pytest.raises(kl.Error, match="loop steps in one work-item"):
+            kl.matmul(a, b, device=gpu)
+    else:
+        assert kl.matmul(a, b, device=gpu) == 2**23
