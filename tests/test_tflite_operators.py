@@ -235,6 +235,10 @@ case("CUMSUM", [image, 1], None, "Cumsum", exclusive=True, reverse=True)
 case("TOPK_V2", [image, 2], [result(), result("int32")])
 case("SCATTER_ND", [fed(np.int32([[3], [0], [3]])), fed(floats(3, 2)), [5, 2]], result())
 
+candidates, indices, total = [fed(floats(60, 4)), fed(floats(60))], result("int32"), result("int32")
+case("NON_MAX_SUPPRESSION_V4", [*candidates, 6, 0.1, 0.0], [indices, total])
+case("NON_MAX_SUPPRESSION_V5", [*candidates, 9, 0.1, 1.6, 0.0], [indices, result(), total])
+
 # Moving data
 
 case("RESHAPE", [image, [-1, 4, 2]])
@@ -363,11 +367,11 @@ case(
 )
 
 
-def assert_as_litert(operations, device="cpu", kernels="BUILTIN_WITHOUT_DEFAULT_DELEGATES"):
-    file, inputs = build(*operations), inputs_of(*operations)
+def assert_as_litert(operations, device="cpu", subgraphs=()):
+    file, inputs = build(*operations, subgraphs=subgraphs), inputs_of(*operations)
     model = kl.load(file, device=device)
     outputs = model.run(dict(zip(model.inputs, inputs, strict=True)))
-    for (name, actual), expected in zip(outputs.items(), run_in_litert(file, inputs, kernels), strict=True):
+    for (name, actual), expected in zip(outputs.items(), run_in_litert(file, inputs), strict=True):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         if actual.dtype.kind == "f":
             np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
@@ -384,8 +388,40 @@ def test_operator(title):
 def test_every_operator_of_the_table_has_a_case():
     from kernlet.formats.tflite.operators import OPERATORS
 
+    tested_below = {
+        "IF",
+        "WHILE",
+        "STABLEHLO_COMPOSITE",
+        "Convolution2DTransposeBias",
+        "TFLite_Detection_PostProcess",
+    }
     tested = {operation.operator for operations in CASES.values() for operation in operations}
-    assert set(OPERATORS) - tested == {"Convolution2DTransposeBias", "TFLite_Detection_PostProcess"}
+    assert set(OPERATORS) - tested == tested_below
+
+
+@pytest.mark.parametrize("condition", [fed([True]), fed([False]), fixed(np.array([False]))])
+def test_if(condition):
+    branches = [[Operation("NEG", [fed(floats(19))])], [Operation("EXP", [fed(floats(19))])]]
+    options = record("IfOptions", thenSubgraphIndex=1, elseSubgraphIndex=2)
+    assert_as_litert([Operation("IF", [condition, row], result(), options)], subgraphs=branches)
+
+
+def test_while_with_a_fixed_count():
+    counter, total = fed(np.int32(0)), fed(floats(19))
+    condition = [Operation("LESS", [counter, 5], result("bool")), Operation("NEG", [total])]
+    body = [Operation("ADD", [counter, 2]), Operation("SIN", [total])]
+    options = record("WhileOptions", condSubgraphIndex=1, bodySubgraphIndex=2)
+    loop = Operation("WHILE", [0, row], [result("int32"), result()], options)
+    _, actual = kl.load(build(loop, subgraphs=[condition, body]))(row.data)
+    np.testing.assert_allclose(actual, np.sin(np.sin(np.sin(row.data))), atol=1e-6)
+
+
+def test_composite_runs_its_decomposition():
+    options = record("StableHLOCompositeOptions", name="negate", decompositionSubgraphIndex=1)
+    file = build(
+        Operation("STABLEHLO_COMPOSITE", [row], None, options), subgraphs=[[Operation("NEG", [row])]]
+    )
+    np.testing.assert_array_equal(kl.load(file)(row.data), -row.data)
 
 
 @pytest.mark.parametrize(("padding", "taps", "length"), [(SAME, 2, 8), (VALID, 3, 9)])

@@ -101,6 +101,19 @@ def test_one_error_lists_every_refusal_with_its_nodes():
     np.testing.assert_array_equal(kl.load(file, outputs=["fine"])(ONES), -ONES)
 
 
+def test_refusals_reach_into_subgraphs():
+    call = Operation(
+        "STABLEHLO_COMPOSITE",
+        [fed(ONES)],
+        None,
+        record("StableHLOCompositeOptions", decompositionSubgraphIndex=1),
+    )
+    with pytest.raises(kl.UnsupportedError, match=r"MATRIX_DIAG.*'inner'"):
+        kl.load(build(call, subgraphs=[[Operation("MATRIX_DIAG", [fed(ONES)], result(name="inner"))]]))
+    with pytest.raises(kl.ModelError, match="subgraph 1 runs itself"):
+        kl.load(build(call, subgraphs=[[call]]))
+
+
 BLOCKWISE = record(
     "QuantizationParameters", detailsType=2, details=record("BlockwiseQuantization", blockSize=32)
 )

@@ -91,6 +91,9 @@ def _operator_record(operation, numbers, codes):
     codes.append(code)
     if builtin == schema.BuiltinOperator.CUSTOM:
         code.customCode, table.customOptions = operation.operator, list(operation.options or b"")
+    elif operation.operator.startswith("STABLEHLO"):
+        table.builtinOptions2Type = getattr(schema.BuiltinOptions2, type(operation.options).__name__[:-1])
+        table.builtinOptions2 = operation.options
     elif operation.options is not None:
         table.builtinOptionsType = getattr(schema.BuiltinOptions, type(operation.options).__name__[:-1])
         table.builtinOptions = operation.options
@@ -110,10 +113,10 @@ def _subgraph_record(operations, codes, buffers):
     )
 
 
-def build(*operations, **signatures):
-    """A file whose outputs are the results that nothing reads. Each signature lists its own operations."""
+def build(*operations, subgraphs=(), **signatures):
+    """A file whose outputs are the results that nothing reads. Other subgraphs list their own operations."""
     model = record("Model", version=3, operatorCodes=[], buffers=[record("Buffer")], signatureDefs=[])
-    bodies = signatures.values() or [operations]
+    bodies = signatures.values() or [operations, *subgraphs]
     model.subgraphs = [_subgraph_record(body, model.operatorCodes, model.buffers) for body in bodies]
     for number, key in enumerate(signatures):
         subgraph = model.subgraphs[number]

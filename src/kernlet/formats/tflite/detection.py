@@ -1,16 +1,17 @@
-"""TFLite_Detection_PostProcess: decodes an SSD's boxes and suppresses those that overlap a better one.
+"""Converters that suppress boxes which overlap a better one.
 
 The number of results is fixed, so the greedy search is written out: one step for each detection.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.errors import UnsupportedError
-from kernlet.formats.tflite.operation import Operation
+from kernlet.formats.tflite.operation import Operation, scalar
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
@@ -57,10 +58,13 @@ def _overlap(boxes: Value, box: Value) -> Value:
     return p.where((area > 0) & (area2 > 0), shared / (area + area2 - shared), 0)
 
 
-def _search(scores: Value, boxes: Value, options: dict[str, Any], steps: int, per_group: int) -> _Detections:
+def _search(
+    scores: Value, boxes: Value, too_close: Callable[[Value], Value], steps: int, per_group: int
+) -> _Detections:
     """Takes the best of scores[groups, N], drops its overlapping rivals in the same group, and repeats."""
+    if steps > _MAX_DETECTIONS:
+        raise UnsupportedError(f"{steps} detections, which is more than {_MAX_DETECTIONS}")
     groups, count = scores.shape
-    scores = p.where(scores >= float(options["nms_score_threshold"]), scores, _GONE)
     takings = p.full((groups, 1), 0, dt.int32)
     winners, winning_scores = [], []
     for _ in range(steps):
@@ -68,7 +72,7 @@ def _search(scores: Value, boxes: Value, options: dict[str, Any], steps: int, pe
         winners.append(winner)
         winning_scores.append(taken(p.reshape(scores, (groups * count,)), winner, 0))
         anchor = p.apply("fmod", winner, count)
-        rivals = _overlap(boxes, taken(boxes, anchor, 1)) > float(options["nms_iou_threshold"])
+        rivals = too_close(_overlap(boxes, taken(boxes, anchor, 1)))
         rivals = rivals | p.apply("equal", p.iota(count), anchor)
         in_group = p.apply("equal", p.iota(groups, 0, 2), winner / count)
         if per_group < steps:
@@ -80,14 +84,12 @@ def _search(scores: Value, boxes: Value, options: dict[str, Any], steps: int, pe
 
 
 def detection_post_process(op: Operation, encodings: Value, scores: Value, anchors: Value) -> list[Value]:
-    """Boxes, classes, scores and their number. Unused entries are 0."""
+    """Decodes an SSD's boxes. Gives boxes, classes, scores and their number; unused entries are 0."""
     options = op.custom_options()
     steps, classes, per_box = (
         whole(name, options[name], 1)
         for name in ("max_detections", "num_classes", "max_classes_per_detection")
     )
-    if steps > _MAX_DETECTIONS:
-        raise UnsupportedError(f"max_detections={steps}, which is more than {_MAX_DETECTIONS}")
     message = "got boxes {}, scores {} and anchors {}, expected (1, N, 4), (1, N, {} or one more) and (N, 4)"
     details = (encodings.shape, scores.shape, anchors.shape, classes)
     require((encodings.rank, scores.rank, anchors.rank) == (3, 3, 2), message, *details)
@@ -97,16 +99,19 @@ def detection_post_process(op: Operation, encodings: Value, scores: Value, ancho
     scores = p.slice_axis(scores, 1, background, classes)
     boxes = _decoded(encodings, real(anchors), options)
 
+    def search(candidates: Value, per_group: int) -> _Detections:
+        candidates = p.where(candidates >= float(options["nms_score_threshold"]), candidates, _GONE)
+        limit = float(options["nms_iou_threshold"])
+        return _search(candidates, boxes, lambda overlap: overlap > limit, steps, per_group)
+
     if options.get("use_regular_nms"):
         per_class = whole("detections_per_class", options.get("detections_per_class", 100), 1)
-        found, labels, chosen = _search(p.transpose(scores, (1, 0)), boxes, options, steps, per_class)
+        found, labels, chosen = search(p.transpose(scores, (1, 0)), per_class)
         best = p.gather(scores, [chosen, labels], (steps,))
         labels, best = (p.reshape(x, (steps, 1)) for x in (labels, best))
         spare = [(0, steps * (per_box - 1)), (0, 0)]
     else:  # boxes compete by their best class alone
-        found, _, chosen = _search(
-            p.reshape(p.reduce("max", scores, [1]), (1, count)), boxes, options, steps, steps
-        )
+        found, _, chosen = search(p.reshape(p.reduce("max", scores, [1]), (1, count)), steps)
         best, labels = top_k(taken(scores, chosen, 0), min(per_box, classes))
         spare = [(0, 0), (0, per_box - min(per_box, classes))]
 
@@ -122,3 +127,25 @@ def detection_post_process(op: Operation, encodings: Value, scores: Value, ancho
         *columns,
         p.reduce("sum", p.cast(found, dt.float32), [0]),
     ]
+
+
+def non_max_suppression(
+    op: Operation,
+    boxes: Value,
+    scores: Value,
+    most: Value,
+    overlap_limit: Value,
+    score_limit: Value,
+    sigma: Value | None = None,
+) -> list[Value]:
+    """The chosen indices, with `sigma` their scores too, and their number. Unused entries are 0."""
+    if sigma is not None and scalar(sigma, "soft_nms_sigma") != 0:
+        raise UnsupportedError("soft suppression")
+    steps = whole("max_output_size", scalar(most, "max_output_size"), 1)
+    corners = p.reshape(p.transpose(boxes, (1, 0)), (2, 2, *scores.shape))  # any two opposite ones
+    corners = p.reshape(stack([p.reduce(end, corners, [0]) for end in ("min", "max")]), (4, *scores.shape))
+    candidates = index(p.where(scores > score_limit, scores, _GONE), None)
+    found, _, chosen = _search(candidates, corners, lambda overlap: overlap >= overlap_limit, steps, steps)
+    listed = [chosen] if sigma is None else [chosen, taken(scores, chosen, 0)]
+    total = p.reshape(p.reduce("sum", p.cast(found, dt.int32), [0]), ())
+    return [*(p.where(found, entries, 0) for entries in listed), total]

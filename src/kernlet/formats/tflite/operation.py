@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tflite
@@ -28,13 +28,20 @@ ACTIVATIONS: dict[str, Activation | None] = {
 class Operation(NamedTuple):
     record: tflite.Operator
     outputs: Sequence[Tensor]
+    call: Callable[[int, Sequence[Value]], list[Value]]  # converts another subgraph, given its inputs
 
     def options(self, kind: Any) -> Any:
         """The builtin options, as an instance of the schema's class `kind`."""
-        options, table = kind(), self.record.BuiltinOptions()
-        given = table is not None and self.record.BuiltinOptionsType() == getattr(
-            tflite.BuiltinOptions, kind.__name__
-        )
+        record, options = self.record, kind()
+        if hasattr(tflite.BuiltinOptions, kind.__name__):
+            union, held, table = tflite.BuiltinOptions, record.BuiltinOptionsType(), record.BuiltinOptions()
+        else:  # the first union is full
+            union, held, table = (
+                tflite.BuiltinOptions2,
+                record.BuiltinOptions2Type(),
+                record.BuiltinOptions2(),
+            )
+        given = table is not None and held == getattr(union, kind.__name__)
         options.Init(*((table.Bytes, table.Pos) if given else _EMPTY_TABLE))
         return options
 

@@ -15,7 +15,7 @@ import numpy as np
 import tflite
 
 from kernlet.formats.reading import Converter
-from kernlet.formats.tflite import detection, layers, movement, recurrent
+from kernlet.formats.tflite import control, detection, layers, movement, recurrent
 from kernlet.formats.tflite.operation import Operation, contents, fused_activation, numbers, scalar
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
@@ -142,6 +142,7 @@ OPERATORS: dict[str, Converter] = {
     "GREATER": _on_reals(logic.greater),
     "GREATER_EQUAL": _on_reals(logic.greater_equal),
     "HARD_SWISH": _on_reals(activations.hard_swish),
+    "IF": control.if_,
     "L2_NORMALIZATION": _on_reals(normalization.l2_normalize, epsilon=1e-6),
     "L2_POOL_2D": layers.l2_pool_2d,
     "LEAKY_RELU": lambda op, x: activations.leaky_relu(real(x), op.options(tflite.LeakyReluOptions).Alpha()),
@@ -161,6 +162,8 @@ OPERATORS: dict[str, Converter] = {
     "MIRROR_PAD": movement.mirror_pad,
     "MUL": _fused(arithmetic.multiply, tflite.MulOptions),
     "NEG": _on_reals(arithmetic.negative),
+    "NON_MAX_SUPPRESSION_V4": detection.non_max_suppression,
+    "NON_MAX_SUPPRESSION_V5": detection.non_max_suppression,
     "NOT_EQUAL": _on_reals(logic.not_equal),
     "ONE_HOT": movement.one_hot,
     "PACK": lambda op, *parts: shapes.stack(
@@ -210,6 +213,7 @@ OPERATORS: dict[str, Converter] = {
     "SQUARE": _on_reals(activations.square),
     "SQUARED_DIFFERENCE": _on_reals(arithmetic.squared_difference),
     "SQUEEZE": movement.squeeze,
+    "STABLEHLO_COMPOSITE": control.composite,
     "STRIDED_SLICE": movement.strided_slice,
     "SUB": _fused(arithmetic.subtract, tflite.SubOptions),
     "SUM": _reduction(reductions.sum, widens=True),
@@ -220,6 +224,7 @@ OPERATORS: dict[str, Converter] = {
     "TRANSPOSE_CONV": layers.transpose_conv,
     "UNIDIRECTIONAL_SEQUENCE_LSTM": recurrent.sequence_lstm,
     "UNPACK": movement.unpack,
+    "WHILE": control.while_,
     "ZEROS_LIKE": lambda op, x: p.full(x.shape, 0, real(x).dtype),
     # Custom operators
     "Convolution2DTransposeBias": layers.mediapipe_transpose_conv,

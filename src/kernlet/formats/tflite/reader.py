@@ -37,10 +37,12 @@ def read(
         model = tflite.Model.GetRootAs(data)
         if model.Version() != _SCHEMA_VERSION:
             raise ModelError(f"got version {model.Version()} of TFLite's schema, expected {_SCHEMA_VERSION}")
-        subgraph = _Subgraph(model, signature)
-        graph.inputs = subgraph.add_inputs(shapes)
-        indices = subgraph.by_name | subgraph.declared_inputs | subgraph.declared_outputs
-        names = reading.output_names(subgraph.declared_outputs, outputs, indices)
+        chosen = _signature(model, signature)
+        subgraph = _Subgraph(model, 0 if chosen is None else chosen.SubgraphIndex())
+        inputs, declared = subgraph.named_ends(chosen)
+        graph.inputs = subgraph.add_inputs(inputs, shapes)
+        indices = subgraph.by_name | inputs | declared
+        names = reading.output_names(declared, outputs, indices)
         if not names:
             raise ModelError("the TFLite file declares no outputs, expected at least one")
         results = subgraph.outputs(subgraph.nodes(), [indices[name] for name in names])
@@ -54,6 +56,16 @@ def _entries(record: Any, field: str) -> list[Any]:
 
 def _text(raw: bytes | None) -> str:
     return (raw or b"").decode(errors="replace")
+
+
+def _signature(model: tflite.Model, key: str | None) -> tflite.SignatureDef | None:
+    if key is None:
+        return None
+    signatures = {_text(one.SignatureKey()): one for one in _entries(model, "SignatureDefs")}
+    if not isinstance(key, str) or key not in signatures:
+        known = f"one of {reading.listed(signatures)}" if signatures else "None: the file has no signatures"
+        raise ValidationError(f"got signature={key!r}, expected {known}")
+    return signatures[key]
 
 
 def _operator_name(code: tflite.OperatorCode) -> str:
@@ -75,51 +87,56 @@ def _as_declared(result: Value, declared: Tensor) -> Value:
 
 
 class _Subgraph(reading.Walk):
-    def __init__(self, model: tflite.Model, signature: str | None) -> None:
+    def __init__(self, model: tflite.Model, index: int, callers: tuple[int, ...] = ()) -> None:
         super().__init__()
-        self.model = model
-        signatures = {_text(one.SignatureKey()): one for one in _entries(model, "SignatureDefs")}
-        if signature is not None and signature not in signatures:
-            known = (
-                f"one of {reading.listed(signatures)}" if signatures else "None: the file has no signatures"
-            )
-            raise ValidationError(f"got signature={signature!r}, expected {known}")
-        chosen = None if signature is None else signatures[signature]
-        self.record = entry(model, "Subgraphs", 0 if chosen is None else chosen.SubgraphIndex())
-        self.tensors = {
-            index: Tensor(model, one) for index, one in enumerate(_entries(self.record, "Tensors"))
-        }
-        ends = [vector(self.record.InputsAsNumpy()).tolist(), vector(self.record.OutputsAsNumpy()).tolist()]
-
+        self.model, self.path = model, (*callers, index)
+        self.record = entry(model, "Subgraphs", index)
+        self.tensors = dict(enumerate(Tensor(model, one) for one in _entries(self.record, "Tensors")))
+        self.inputs: list[int] = vector(self.record.InputsAsNumpy()).tolist()
+        self.results: list[int] = vector(self.record.OutputsAsNumpy()).tolist()
         self.by_name: dict[str, int] = {}
-        for index in dict.fromkeys([*ends[0], *ends[1], *self.tensors]):  # names may be missing or repeat
-            tensor = self.tensor(index)
+        for key in dict.fromkeys([*self.inputs, *self.results, *self.tensors]):
+            tensor = self.tensor(key)
             if not tensor.name or tensor.name in self.by_name:
-                tensor.name = f"{tensor.name or 'tensor'}_{index}"
-            self.by_name[tensor.name] = index
+                tensor.name = f"{tensor.name or 'tensor'}_{key}"
+            self.by_name[tensor.name] = key
 
-        if chosen is None:
-            named = [{self.tensor(index).name: index for index in indices} for indices in ends]
-        else:
-            maps = [_entries(chosen, field) for field in ("Inputs", "Outputs")]
-            named = [{_text(one.Name()): one.TensorIndex() for one in pairs} for pairs in maps]
-        self.declared_inputs, self.declared_outputs = named
+    def named_ends(self, signature: tflite.SignatureDef | None) -> list[dict[str, int]]:
+        """The inputs and the outputs."""
+        if signature is None:
+            return [{self.tensor(index).name: index for index in end} for end in (self.inputs, self.results)]
+        maps = [_entries(signature, field) for field in ("Inputs", "Outputs")]
+        return [{_text(one.Name()): one.TensorIndex() for one in pairs} for pairs in maps]
+
+    def _call(self, index: int, arguments: Sequence[Value]) -> list[Value]:
+        if index in self.path:
+            raise ModelError(f"subgraph {index} runs itself")
+        callee = _Subgraph(self.model, index, self.path)
+        callee.values.update(zip(callee.inputs, arguments, strict=True))
+        try:
+            return callee.outputs(callee.nodes(), callee.results)
+        except UnsupportedError:
+            for reason, names in callee.refusals.items():
+                self.refusals.setdefault(reason, []).extend(names)
+            raise UnsupportedError("it runs a subgraph that is refused") from None
 
     def tensor(self, index: Key) -> Tensor:
         if not isinstance(index, int) or index not in self.tensors:
             raise ModelError(f"the file refers to tensor {index}, but has only {len(self.tensors)}")
         return self.tensors[index]
 
-    def add_inputs(self, pinned: Mapping[str, Sequence[int]] | None) -> dict[str, Value]:
+    def add_inputs(
+        self, indices: dict[str, int], pinned: Mapping[str, Sequence[int]] | None
+    ) -> dict[str, Value]:
         declared: dict[str, list[int | str]] = {}
-        for name, index in self.declared_inputs.items():
+        for name, index in indices.items():
             shape, varying = self.tensor(index).shape, self.tensor(index).varying_axes
             declared[name] = [
                 f"{name}_{axis}" if axis in varying else size for axis, size in enumerate(shape)
             ]
         inputs = {}
         for name, sizes in reading.input_shapes(declared, pinned).items():
-            index = self.declared_inputs[name]
+            index = indices[name]
             try:
                 inputs[name] = p.placeholder(sizes, self.tensor(index).dtype, self.tensor(index).quant)
             except UnsupportedError as error:
@@ -141,7 +158,7 @@ class _Subgraph(reading.Walk):
     def converter(self, node: Node) -> Converter:
         if node.operator not in OPERATORS:
             raise UnsupportedError("the operator is not implemented")
-        operation = Operation(node.source, [self.tensor(index) for index in node.outputs])
+        operation = Operation(node.source, [self.tensor(index) for index in node.outputs], self._call)
 
         def convert(*inputs: Value | None) -> list[Value]:
             results: Any = OPERATORS[node.operator](operation, *inputs)
