@@ -88,14 +88,15 @@ class _Call:
         return any(isinstance(x, Traced) for x in self.tensors)
 
     @property
-    def has_signed_zero(self) -> bool:
-        """Whether a setting is 0 where -0.0, which compares equal, would mean something else."""
+    def has_lookalike(self) -> bool:
+        """Whether a setting compares equal to one that means something else: 0.0 to -0.0, or 1 to 1.0."""
         parameters = self.operator.signature.parameters
-        numbers = (
-            name for name, argument in self.bound.arguments.items() if _is_number(argument) and argument == 0
-        )
         return any(
-            word in str(parameters[name].annotation) for name in numbers for word in ("float", "Operand")
+            argument % 1 == 0
+            if name in self.operator.scalars
+            else argument == 0 and "float" in str(parameters[name].annotation)
+            for name, argument in self.bound.arguments.items()
+            if _is_number(argument)
         )
 
     def _take(self, name: str, argument: Any) -> int:
@@ -166,7 +167,7 @@ class _Dispatcher:
                     return _record(call, out, kwargs.get("device"))
                 prepared = self._prepare(call, _device_for(kwargs.get("device"), [*call.tensors, out]))
             tensors = call.tensors
-            if not settings or None in key[2:] or len(tensors) != self.arity or call.has_signed_zero:
+            if not settings or None in key[2:] or len(tensors) != self.arity or call.has_lookalike:
                 return prepared.run(tensors, out)
             remember(self._repeats, key, prepared, _CALLS_KEPT)
         result = prepared.run(tensors, out)
