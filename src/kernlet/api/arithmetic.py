@@ -25,4 +25,6 @@ class Arithmetic:
     __pow__, __rpow__ = _method("pow"), _method("pow", swap=True)
     __lt__, __le__ = _method("less"), _method("less_equal")
     __gt__, __ge__ = _method("greater"), _method("greater_equal")
+    __eq__, __ne__ = _method("equal"), _method("not_equal")
+    __hash__ = object.__hash__
     __neg__, __abs__ = _method("negative"), _method("abs")

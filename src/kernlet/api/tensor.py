@@ -74,6 +74,9 @@ class Tensor(Arithmetic):
             raise TypeError("a Tensor without axes has no length")
         return self.shape[0]
 
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
     @cached_property
     def operand(self) -> np.ndarray | Region | None:
         """What a back end takes for it: on the CPU an array with its strides; on a GPU a Region, if one can hold it."""
@@ -139,7 +142,7 @@ class Tensor(Arithmetic):
                 scales, zeros = (
                     [values[i] for i in positions] for values in (self.quant.scale, self.quant.zero_point)
                 )
-                quant = Quant(scales, zeros, len(shape))
+                quant = Quant(scales, zeros, len(shape)) if scales else Quant(1)  # any suits no elements
             if isinstance(picked, range):
                 shape.append(len(picked))
                 strides.append(picked.step * self.strides[axis])
