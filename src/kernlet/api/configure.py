@@ -69,7 +69,11 @@ def validate(function: Callable[..., Any], *infos: Any, device: Any = None, **ke
     try:
         graph = _graph(function, infos, keywords)
         if device is not None:
-            planner.schedule(graph, registry.device(device).target)
+            chosen = registry.device(device)
+            for _, kernels in planner.schedule(graph, chosen.target):
+                for storage in (storage for built in kernels for storage in built.storages):
+                    if isinstance(storage.nbytes, int):
+                        chosen.check_allocation(storage.nbytes)
     except Error as error:
         return Status(str(error))
     return Status()

@@ -116,6 +116,9 @@ class Device(ABC):
     def prepare(self, module: Any, constants: Any, schedule: Schedule) -> Runner:
         """Does all that can be done before the operands are known. A run borrows its arena from `pool`."""
 
+    def check_allocation(self, nbytes: int) -> None:  # noqa: B027
+        """Raises UnsupportedError if the device has a limit on one allocation, and this is beyond it."""
+
     def default_threads(self) -> int:
         return 1
 

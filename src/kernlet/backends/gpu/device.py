@@ -112,14 +112,16 @@ class GpuDevice(Device):
     def fingerprint(self) -> str:
         return f"{self.kind} {self.name} {self._driver} {self.limits}"
 
-    def allocate(self, nbytes: int) -> Memory:
-        padded = _padded(max(nbytes, 1))
-        if padded > self.limits.allocation_bytes:
+    def check_allocation(self, nbytes: int) -> None:
+        if _padded(nbytes) > self.limits.allocation_bytes:
             raise UnsupportedError(
                 f"got a buffer of {nbytes} bytes, expected at most {self.limits.allocation_bytes} on {self}"
             )
+
+    def allocate(self, nbytes: int) -> Memory:
+        self.check_allocation(nbytes)
         with self.lock:
-            return self._create(padded)
+            return self._create(_padded(max(nbytes, 1)))
 
     def write(self, memory: Memory, offset: int, array: np.ndarray) -> None:
         if array.size:
