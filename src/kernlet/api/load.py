@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-import mmap
+import json
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from kernlet.api.options import checked_threads
 from kernlet.api.program import Program
 from kernlet.backends import registry
-from kernlet.core import cache
-from kernlet.core.errors import ModelError, ValidationError
+from kernlet.core import cache, dtypes
+from kernlet.core.errors import UnsupportedError, ValidationError
+from kernlet.core.files import ExternalFiles, mapped
 from kernlet.runtime import plan as plans
 
-
-def _contents(model: Any) -> memoryview:
-    if isinstance(model, bytes | bytearray | memoryview):
-        return memoryview(model).cast("B")
-    if not isinstance(model, str | os.PathLike):
-        raise ValidationError(f"load: got a {type(model).__name__}, expected a path or the bytes of a model")
-    try:
-        with open(model, "rb") as file:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except (OSError, ValueError) as error:  # ValueError: an empty file
-        raise ModelError(f"cannot read {os.fspath(model)}: {getattr(error, 'strerror', error)}") from None
+if TYPE_CHECKING:
+    from kernlet.graph.tracing import Graph
 
 
 def load(
@@ -32,6 +24,7 @@ def load(
     *,
     device: Any = "cpu",
     threads: int | None = None,
+    precision: Any = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     outputs: Sequence[str] | None = None,
     signature: str | None = None,
@@ -39,15 +32,106 @@ def load(
     """Compiles an ONNX or TFLite model, or finds it in the cache.
 
     `shapes` pins the sizes of inputs, `outputs` names any tensors of the model as its results, and `signature`
-    picks one of a TFLite file's functions.
+    picks one of a TFLite file's functions. `precision` may only be the model's own so far.
     """
-    chosen, threads, data = registry.device(device), checked_threads(threads), _contents(model)
-    options: dict[str, Any] = {"shapes": shapes, "outputs": outputs}
-    name = cache.key("plan", chosen.fingerprint, data, options, signature)
-    if (plan := plans.load(name)) is None:
+    chosen, threads = registry.device(device), checked_threads(threads)
+    options = (_checked_shapes(shapes), _checked_outputs(outputs), _checked_signature(signature))
+    precision = _checked_precision(precision)
+    data, files = _opened(model)
+    name = cache.key("plan", chosen.fingerprint, data, options, precision)
+
+    # Only a reader can tell which other files a model needs, so the cache keeps their names too.
+    list_name = cache.key("external files", name)
+    locations = json.loads(bytes(cache.read(list_name) or b"[]"))
+    if (plan := plans.load(_with_files(name, files, locations))) is None:
         from kernlet.compiler import planner
+
+        graph = _read(data, files, *options)
+        _require_own_precision(graph, precision)
+        name = _with_files(name, files, files.opened)
+        plan = planner.plan(graph, chosen)
+        plans.save(name, plan)
+        if files.opened:
+            cache.write(list_name, [json.dumps(list(files.opened)).encode()])
+    return Program(plan, chosen, threads, "model")
+
+
+def _with_files(name: str, files: ExternalFiles, locations: Iterable[str]) -> str:
+    return cache.key(name, *map(files.read, locations))
+
+
+def _opened(model: Any) -> tuple[memoryview, ExternalFiles]:
+    if isinstance(model, bytes | bytearray | memoryview):
+        return memoryview(bytes(model)), ExternalFiles(None)
+    if not isinstance(model, str | os.PathLike):
+        raise ValidationError(f"load: got a {type(model).__name__}, expected a path or the bytes of a model")
+    return mapped(model), ExternalFiles(model)
+
+
+def _read(data: memoryview, files: ExternalFiles, shapes: Any, outputs: Any, signature: str | None) -> Graph:
+    """TFLite's files and ONNX Runtime's own carry a mark; ONNX's have none."""
+    mark = bytes(data[4:8])
+    if mark == b"ORTM":
+        raise UnsupportedError("got a file in ONNX Runtime's own format, expected the ONNX file behind it")
+    if mark.startswith(b"TFL"):
         from kernlet.formats import tflite
 
-        plan = planner.plan(tflite.read(data, signature=signature, **options), chosen)
-        plans.save(name, plan)
-    return Program(plan, chosen, threads, "model")
+        return tflite.read(data, shapes=shapes, outputs=outputs, signature=signature)
+    if signature is not None:
+        raise ValidationError(
+            f"got signature={signature!r}, expected None: only TFLite files have signatures"
+        )
+    from kernlet.formats import onnx
+
+    return onnx.read(data, files, shapes=shapes, outputs=outputs)
+
+
+def _checked_shapes(shapes: Any) -> dict[str, tuple[int, ...]] | None:
+    """As plain numbers, since their text becomes part of a key."""
+    if shapes is None:
+        return None
+    if not isinstance(shapes, Mapping) or not all(isinstance(name, str) for name in shapes):
+        raise ValidationError(f"got shapes={shapes!r}, expected a dict from input names to shapes")
+    for name, shape in shapes.items():
+        if not isinstance(shape, Sequence) or not all(hasattr(size, "__index__") for size in shape):
+            raise ValidationError(f"got the shape {shape!r} for {name!r}, expected a tuple of whole numbers")
+    return {name: tuple(map(int, shapes[name])) for name in sorted(shapes)}
+
+
+def _checked_outputs(outputs: Any) -> list[str] | None:
+    if outputs is None:
+        return None
+    is_list = isinstance(outputs, Sequence) and not isinstance(outputs, str)
+    if not is_list or not outputs or not all(isinstance(name, str) for name in outputs):
+        raise ValidationError(f"got outputs={outputs!r}, expected a list of tensor names")
+    if len(set(outputs)) < len(outputs):
+        raise ValidationError(f"got outputs={outputs!r}, expected no name twice")
+    return list(outputs)
+
+
+def _checked_signature(signature: Any) -> str | None:
+    if not isinstance(signature, str | None):
+        raise ValidationError(f"got signature={signature!r}, expected a name")
+    return signature
+
+
+def _checked_precision(precision: Any) -> dtypes.DType | None:
+    try:
+        dtype = None if precision is None else dtypes.parse(precision)
+        if dtype is None or dtype.is_float:
+            return dtype
+    except ValidationError:
+        pass
+    raise ValidationError(f"got precision={precision!r}, expected None or a float type such as 'float32'")
+
+
+def _require_own_precision(graph: Graph, precision: dtypes.DType | None) -> None:
+    """A model's own precision is that of the narrowest floats that it computes."""
+    from kernlet.graph.value import in_order
+
+    if precision is None:
+        return
+    computed = [value.dtype for value in in_order(graph.outputs.values()) if not value.is_constant]
+    own = min((one for one in computed if one.is_float), key=lambda one: one.size, default=dtypes.float32)
+    if precision is not own:
+        raise UnsupportedError(f"precision='{precision}' is not implemented; expected None or '{own}'")

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 from kernlet.core import sizes
 from kernlet.core.errors import Error, ModelError, UnsupportedError, ValidationError
 from kernlet.core.sizes import Shape
+from kernlet.graph import fold
 from kernlet.graph.tracing import subject
 from kernlet.graph.value import Value
 
 Key: TypeAlias = Hashable  # how a format refers to a tensor: a name or an index
-Converter: TypeAlias = Callable[..., Value | Sequence[Value | None]]  # takes a node's inputs, in order
+Converter: TypeAlias = Callable[..., Value | Sequence[Value | None] | None]  # takes a node's inputs, in order
 
 _LISTED_NAMES = 8
 # What Python raises when a file's offsets, counts or attributes are not what its format promises.
@@ -55,22 +56,36 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names[:_LISTED_NAMES])) + more
 
 
+def contents(x: Value, meaning: str) -> Any:
+    """An input that acts as an attribute, as nested lists of numbers and Sizes."""
+    array = fold.known(x)
+    if array is None:
+        raise UnsupportedError(f"{meaning} computed from the contents of an input")
+    return array.tolist()
+
+
+def numbers(x: Value, meaning: str) -> list[Any]:
+    """`contents` of a vector or a scalar, as a list."""
+    items = contents(x, meaning)
+    return items if isinstance(items, list) else [items]
+
+
+def scalar(x: Value, meaning: str) -> Any:
+    (item,) = numbers(x, meaning)
+    return item
+
+
 def input_shapes(
     declared: Mapping[str, Sequence[int | str]], pinned: Mapping[str, Sequence[int]] | None
 ) -> dict[str, Shape]:
     """Each input's shape, with a symbol for each name in it that the caller's `shapes=` does not pin."""
-    if pinned is not None and not isinstance(pinned, Mapping):
-        raise ValidationError(f"got shapes={pinned!r}, expected a dict from input names to shapes")
     numbers: dict[int | str, int] = {}
     for name, shape in (pinned or {}).items():
         if name not in declared:
             raise ValidationError(f"got a shape for {name!r}, expected one of the inputs {listed(declared)}")
         wanted = tuple(declared[name])
-        fits = isinstance(shape, Sequence) and len(shape) == len(wanted)
-        if not fits or not all(
-            hasattr(given, "__index__")
-            and given >= 0
-            and given == (numbers.setdefault(size, int(given)) if isinstance(size, str) else size)
+        if len(shape) != len(wanted) or not all(
+            given >= 0 and given == (numbers.setdefault(size, given) if isinstance(size, str) else size)
             for given, size in zip(shape, wanted, strict=True)
         ):
             raise ValidationError(f"got the shape {shape!r} for {name!r}, expected {wanted}")
@@ -86,10 +101,8 @@ def output_names(declared: Iterable[str], asked: Sequence[str] | None, tensors: 
     """The model's own outputs, or those of the caller's `outputs=`, which may be any of `tensors`."""
     if asked is None:
         return list(declared)
-    if isinstance(asked, str) or not isinstance(asked, Sequence) or not asked:
-        raise ValidationError(f"got outputs={asked!r}, expected a list of tensor names")
     for name in asked:
-        if not isinstance(name, str) or name not in tensors:
+        if name not in tensors:
             raise ValidationError(
                 f"got the output {name!r}, expected a tensor of the model, such as {listed(declared)}"
             )
@@ -120,19 +133,23 @@ class Walk:
         """Raises UnsupportedError for all that it can refuse without seeing the node's inputs."""
         raise NotImplementedError
 
-    def stored_tensor(self, key: Key) -> Value:
-        """A tensor that no node computes. Raises ModelError if the file does not hold it."""
+    def stored_tensor(self, key: Key) -> Value | None:
+        """A tensor that no node computes, or None if it is refused. Raises ModelError if the file does not hold it."""
         raise NotImplementedError
 
     def stand_in(self, key: Key) -> Value | None:
         """A placeholder for a refused node's output, if the file describes it, to check later nodes with."""
         return None
 
-    def outputs(self, nodes: Sequence[Node], wanted: Sequence[Key]) -> list[Value]:
-        """Converts the nodes that the wanted tensors need, or raises one error for all that is refused."""
+    def attempt(self, nodes: Sequence[Node], wanted: Sequence[Key]) -> list[Value | None]:
+        """Converts the nodes that the wanted tensors need, noting what is refused."""
         for node in needed(nodes, wanted, self.values):
             self._visit(node)
-        results = [self.value(key) for key in wanted]
+        return [self.value(key) for key in wanted]
+
+    def outputs(self, nodes: Sequence[Node], wanted: Sequence[Key]) -> list[Value]:
+        """`attempt`, with one error for all that is refused."""
+        results = self.attempt(nodes, wanted)
         if self.refusals:
             lines = [f"\n  {reason} (in {listed(names)})" for reason, names in self.refusals.items()]
             raise UnsupportedError("the model needs what Kernlet does not support:" + "".join(lines))
@@ -163,9 +180,11 @@ class Walk:
 
     def _convert(self, node: Node) -> Sequence[Value | None] | None:
         convert = self.converter(node)
-        if any(self.value(key) is None for key in node.inputs if key is not None):
+        if None in [self.value(key) for key in node.inputs if key is not None]:
             return None
         results = convert(*(None if key is None else self.values[key] for key in node.inputs))
+        if results is None:  # its body holds a refused node
+            return None
         results = [results] if isinstance(results, Value) else results
         for position, key in enumerate(node.outputs):
             if key is not None and (position >= len(results) or results[position] is None):

@@ -43,6 +43,11 @@ def unrepeated(array: np.ndarray) -> np.ndarray:
     return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
 
 
+def rearranged(node: Value, arrays: list[np.ndarray]) -> np.ndarray | None:
+    """A view or a concatenation, applied to arrays of any objects."""
+    return None if _has_expr(node) else _RULES[node.op](node, *arrays)
+
+
 def _evaluate(node: Value) -> np.ndarray | None:
     if node.op in ("constant", "sizes"):
         return node.attrs["array"]
@@ -99,6 +104,7 @@ _SIZE_TYPES = (dt.int32, dt.int64, dt.bool_)
 _ON_CONDITIONS: dict[str, Callable[..., Any]] = {
     "and": lambda a, b: a * b,
     "or": sizes.either,
+    "xor": lambda a, b: 1 - sizes.equal(a, b),
     "not": lambda a: 1 - a,
     "cast": lambda a: 1 - sizes.equal(a, 0),
 }

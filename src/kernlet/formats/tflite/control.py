@@ -6,7 +6,8 @@ import tflite
 
 from kernlet.core import dtypes as dt
 from kernlet.core.errors import UnsupportedError
-from kernlet.formats.tflite.operation import Operation, scalar
+from kernlet.formats.reading import scalar
+from kernlet.formats.tflite.operation import Operation
 from kernlet.graph import fold
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.errors import UnsupportedError
-from kernlet.formats.tflite.operation import Operation, scalar
+from kernlet.formats.reading import scalar
+from kernlet.formats.tflite.operation import Operation
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value

@@ -11,7 +11,8 @@ import tflite
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.errors import ModelError, UnsupportedError
-from kernlet.formats.tflite.operation import Operation, fused_activation, numbers, padding_name
+from kernlet.formats.reading import numbers
+from kernlet.formats.tflite.operation import Operation, fused_activation, padding_name
 from kernlet.formats.tflite.tensors import has_field
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value

@@ -7,8 +7,9 @@ from typing import Any
 import tflite
 
 from kernlet.core import dtypes as dt
+from kernlet.formats.reading import contents, numbers, scalar
 from kernlet.formats.tflite.layers import activated
-from kernlet.formats.tflite.operation import Operation, contents, numbers, scalar
+from kernlet.formats.tflite.operation import Operation
 from kernlet.formats.tflite.tensors import vector
 from kernlet.graph import fold
 from kernlet.graph import primitives as p

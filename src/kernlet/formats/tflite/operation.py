@@ -10,7 +10,6 @@ from flatbuffers import flexbuffers
 
 from kernlet.core.errors import ModelError, UnsupportedError
 from kernlet.formats.tflite.tensors import Tensor, enum_names, vector
-from kernlet.graph import fold
 from kernlet.graph.value import Value
 from kernlet.ops.activations import Activation
 
@@ -64,22 +63,3 @@ def padding_name(code: int) -> str:
     if code not in (tflite.Padding.SAME, tflite.Padding.VALID):
         raise ModelError(f"a node has the padding number {code}, expected SAME or VALID")
     return "same" if code == tflite.Padding.SAME else "valid"
-
-
-def contents(x: Value, meaning: str) -> Any:
-    """An input that acts as an attribute, as nested lists of numbers and Sizes."""
-    array = fold.known(x)
-    if array is None:
-        raise UnsupportedError(f"{meaning} computed from the contents of an input")
-    return array.tolist()
-
-
-def numbers(x: Value, meaning: str) -> list[Any]:
-    """`contents` of a vector or a scalar, as a list."""
-    items = contents(x, meaning)
-    return items if isinstance(items, list) else [items]
-
-
-def scalar(x: Value, meaning: str) -> Any:
-    (item,) = numbers(x, meaning)
-    return item

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import tflite
 
-from kernlet.formats.reading import Converter
+from kernlet.formats.reading import Converter, contents, numbers, scalar
 from kernlet.formats.tflite import control, detection, layers, movement, recurrent
-from kernlet.formats.tflite.operation import Operation, contents, fused_activation, numbers, scalar
+from kernlet.formats.tflite.operation import Operation, fused_activation
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 from kernlet.ops import (

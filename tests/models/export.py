@@ -1,0 +1,121 @@
+"""Download the large models and write them as ONNX files into build/models/.
+
+Run it in an environment that has requirements.txt: `python export.py [name ...]`. A model whose
+file exists is skipped.
+"""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from onnxruntime import quantization
+
+FOLDER = Path(__file__).resolve().parents[2] / "build" / "models"
+IMAGE = (1, 3, 224, 224)
+
+
+class Fields(torch.nn.Module):
+    """A transformers model that gives a tuple of the named fields of its result."""
+
+    def __init__(self, model: torch.nn.Module, fields: list[str]) -> None:
+        super().__init__()
+        self.model, self.fields = model, fields
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        result = self.model(x)
+        return tuple(result[field] for field in self.fields)
+
+
+def export(model: torch.nn.Module, shape: tuple[int, ...], outputs: list[str], path: Path) -> None:
+    example = (torch.zeros(shape),)
+    torch.onnx.export(
+        model.eval(), example, path, input_names=["input"], output_names=outputs, external_data=False
+    )
+
+
+def classifier(name: str, path: Path) -> None:
+    export(timm.create_model(name, pretrained=True), IMAGE, ["logits"], path)
+
+
+def minilm(file: str, path: Path) -> None:
+    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), path)
+
+
+def vit(path: Path) -> None:
+    model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    export(Fields(model, ["logits"]), IMAGE, ["logits"], path)
+
+
+def detr(path: Path) -> None:
+    model = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+    outputs = ["logits", "pred_boxes"]
+    export(Fields(model, outputs), (1, 3, 320, 416), outputs, path)
+
+
+def whisper_encoder(path: Path) -> None:
+    model = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
+    export(Fields(model, ["last_hidden_state"]), (1, 80, 3000), ["last_hidden_state"], path)
+
+
+class Calibration(quantization.CalibrationDataReader):
+    """Smooth random pictures: the tests compare runtimes, so the ranges need only be plausible."""
+
+    def __init__(self) -> None:
+        coarse = np.random.default_rng(0).normal(size=(8, 1, 3, 14, 14)).astype("float32")
+        self.feeds = ({"input": picture.repeat(16, -1).repeat(16, -2)} for picture in coarse)
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return next(self.feeds, None)
+
+
+def quantized_resnet(form: quantization.QuantFormat, path: Path) -> None:
+    quantization.quantize_static(
+        fetch("resnet18"),
+        path,
+        Calibration(),
+        quant_format=form,
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+        weight_type=quantization.QuantType.QInt8,
+    )
+
+
+WRITERS: dict[str, Callable[[Path], None]] = {
+    "minilm": partial(minilm, "onnx/model.onnx"),
+    "minilm_quantized": partial(minilm, "onnx/model_quantized.onnx"),
+    "resnet18": partial(classifier, "resnet18.a1_in1k"),
+    "resnet50": partial(classifier, "resnet50.a1_in1k"),
+    "mobilenetv2": partial(classifier, "mobilenetv2_100.ra_in1k"),
+    "mobilenetv3_large": partial(classifier, "mobilenetv3_large_100.ra_in1k"),
+    "efficientnet_b0": partial(classifier, "efficientnet_b0.ra_in1k"),
+    "resnet18_qdq": partial(quantized_resnet, quantization.QuantFormat.QDQ),
+    "resnet18_qoperator": partial(quantized_resnet, quantization.QuantFormat.QOperator),
+    "vit": vit,
+    "detr": detr,
+    "whisper_encoder": whisper_encoder,
+}
+
+
+def fetch(name: str) -> Path:
+    """The model's file, written first if it is missing."""
+    path = FOLDER / f"{name}.onnx"
+    if not path.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        # A file appears only when it is whole, so an interrupted run leaves nothing to be skipped.
+        with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+            WRITERS[name](Path(scratch) / path.name)
+            (Path(scratch) / path.name).rename(path)
+    return path
+
+
+if __name__ == "__main__":
+    for model_name in sys.argv[1:] or WRITERS:
+        print(fetch(model_name), flush=True)
