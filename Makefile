@@ -5,7 +5,7 @@ EXPORT_VENV := .venv-export
 # Software drivers for OpenCL and OpenGL ES, and two checkers of generated code.
 TEST_PACKAGES := pocl-opencl-icd libegl1 libegl-mesa0 libgles2 libgl1-mesa-dri glslang-tools oclgrind
 
-.PHONY: demo test lint test-models drivers
+.PHONY: demo test lint test-models docs drivers
 
 # make demo IMAGE=photo.jpg DEVICE=opencl
 demo: $(VENV)/has-demo
@@ -23,6 +23,9 @@ lint: $(VENV)/has-test
 test-models: drivers $(VENV)/has-test $(EXPORT_VENV)/has-requirements
 	$(EXPORT_VENV)/bin/python tests/models/export.py
 	$(BIN)/python -m pytest tests/models
+
+docs: $(VENV)/has-test
+	$(BIN)/python scripts/operators_page.py > docs/operators.md
 
 drivers:
 	@scripts/install-packages $(TEST_PACKAGES)

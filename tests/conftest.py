@@ -68,3 +68,10 @@ def compilations(device, empty_cache, monkeypatch):
         device, "compile", lambda sources: compiled.append(sources) or compile_sources(sources)
     )
     return compiled
+
+
+@pytest.fixture
+def no_drivers(tmp_path):
+    """Environment variables under which a new process finds no OpenCL or EGL driver."""
+    nowhere = str(tmp_path)
+    return {"OCL_ICD_VENDORS": nowhere, "OCL_ICD_FILENAMES": "", "__EGL_VENDOR_LIBRARY_DIRS": nowhere}

@@ -42,7 +42,7 @@ def test_a_number_beyond_the_last_device_is_refused(device):
         kl.device(f"{device.kind}:99")
 
 
-def test_work_does_not_move_to_the_cpu_when_a_driver_is_missing(tmp_path):
+def test_work_does_not_move_to_the_cpu_when_a_driver_is_missing(no_drivers):
     code = """
         import kernlet as kl, pytest
         assert [device.kind for device in kl.devices()] == ["cpu"]
@@ -50,9 +50,7 @@ def test_work_does_not_move_to_the_cpu_when_a_driver_is_missing(tmp_path):
             kl.relu([1.0], device="opencl")
         print(kl.validate(kl.relu, kl.TensorInfo((3,)), device="gles").message)
     """
-    empty = str(tmp_path)
-    hidden = {"OCL_ICD_VENDORS": empty, "OCL_ICD_FILENAMES": "", "__EGL_VENDOR_LIBRARY_DIRS": empty}
-    assert "install" in run_python(code, **hidden)
+    assert "install" in run_python(code, **no_drivers)
 
 
 def test_queued_calls_run_in_order(device):

@@ -234,13 +234,8 @@ def test_devices_lists_each_device(kernlet, device):
     assert any(line.startswith(device.kind) and device.name in line for line in kernlet("devices").out)
 
 
-def test_devices_says_what_to_install(tmp_path):
-    hidden = {
-        "OCL_ICD_VENDORS": str(tmp_path),
-        "OCL_ICD_FILENAMES": "",
-        "__EGL_VENDOR_LIBRARY_DIRS": str(tmp_path),
-    }
-    done = python(KERNLET, "devices", **hidden)
+def test_devices_says_what_to_install(no_drivers):
+    done = python(KERNLET, "devices", **no_drivers)
     assert done.returncode == 0, done.stderr
     for advice in ("pocl-opencl-icd", "RUSTICL_ENABLE", "libegl-mesa0"):
         assert advice in done.stdout
