@@ -14,6 +14,7 @@ import numpy as np
 
 from kernlet.backends.device import ARENA, CONSTANTS, FIRST_OPERAND
 from kernlet.compiler.lazy import Lazy, Rearrangement, backward, dense_in_order
+from kernlet.compiler.lower import skeletons
 from kernlet.compiler.ownership import Ownership, widens
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
@@ -167,11 +168,22 @@ class Fusion:
 
     def unanchored(self, value: Value, repeated: bool = False) -> Lazy:
         """The value as a term that another kernel can evaluate, perhaps several times over."""
+        self._store_before_widening(value)
         lazy = self._lazies[value]
         varies = any(stride != 0 for view in terms.views(lazy.term) for stride in view.strides)
         if lazy.anchor is not None or (repeated and varies and terms.cost(lazy.term) > _CHEAP_TO_REPEAT):
             return self.stored(value)
         return lazy
+
+    def _store_before_widening(self, value: Value) -> None:
+        """If an anchored value only widens another, the narrow one is the one to write."""
+        chain = [value]
+        while chain[-1].op in ("reshape", "transpose") and self._lazies[chain[-1]].anchor is not None:
+            chain.append(chain[-1].inputs[0])
+        if self._lazies[chain[-1]].anchor is not None and widens(chain[-1]):
+            self.unanchored(chain[-1].inputs[0])
+            for link in reversed(chain):
+                self._lazies[link] = getattr(self, f"_{link.op}")(link)
 
     def _broadcast(self, value: Value, shape: Shape) -> Term:
         aligned = (1,) * (len(shape) - value.rank) + value.shape
@@ -254,12 +266,6 @@ class Fusion:
         return None
 
     def _map(self, value: Value) -> Lazy:
-        if (
-            widens(value)
-            and value in self.ownership.stays_wide
-            and self._lazies[value.inputs[0]].anchor is not None
-        ):
-            self.stored(value.inputs[0])
         anchored = {source: lazy for source in value.inputs if (lazy := self._spread(source, value.shape))}
         # The kernel of the last contraction takes the map as its epilogue, and the other operands join it.
         lead = max(
@@ -279,6 +285,13 @@ class Fusion:
                 return self._map(value)
             args[source] = term
         term = _apply(value.attrs["function"], value.dtype, *(args[source] for source in value.inputs))
+        if (
+            widens(value)
+            and term.attr == "cast"
+            and term.args[0].op == "apply"
+            and term.args[0].attr in _NARROWINGS
+        ):
+            term = _without_narrowing(term)
         return replace(lead, term=term) if lead else Lazy(term, value.shape)
 
     def _concat(self, value: Value) -> Lazy:
@@ -385,16 +398,31 @@ class Fusion:
         x, weights, fill = value.inputs
         leading = value.shape[:-3]
         shape = (*leading, *x.shape[-3:])
-        if terms.cost(self.unanchored(x).term) > 2 * _CHEAP_TO_REPEAT:
-            self.stored(x)
         packed = self.dense(weights).term
         packed = terms.viewed(
             packed, weights.shape, lambda view: view.expand((*leading, *weights.shape[len(leading) :]))
         )
-        spec = Contraction(
-            self._broadcast(x, shape), shape, packed, self.unanchored(fill).term, **value.attrs
-        )
+        lazy = self._lazies[x]
+        spec = Contraction(lazy.term, shape, packed, self.unanchored(fill).term, **value.attrs)
+        is_source = isinstance(lazy.anchor, Contraction) and not lazy.pending and lazy.shape == shape
+        if is_source and not self.target.work_groups and skeletons(self.target).can_chain(lazy.anchor, spec):
+            spec = replace(spec, source=lazy.anchor)
+        else:
+            if terms.cost(self.unanchored(x).term) > 2 * _CHEAP_TO_REPEAT:
+                self.stored(x)
+            spec = replace(spec, x=self._broadcast(x, shape))
         return Lazy(Term("product", value.dtype), value.shape, spec)
+
+
+_NARROWINGS = ("narrow", "narrow_saturating")
+
+
+def _without_narrowing(cast: Term) -> Term:
+    """Widens from the int32 that was about to be packed."""
+    (narrow,) = cast.args
+    value = narrow.args[0] if narrow.attr == "narrow" else terms.clamped(narrow.args[0], narrow.dtype)
+    fits = cast.dtype.size < 4 and cast.dtype.is_signed
+    return _apply("narrow" if fits else "cast", cast.dtype, value)
 
 
 def _is_one_stage(rows: Rows) -> bool:

@@ -74,6 +74,10 @@ class Lazy:
             return replace(self, pending=self.pending[:-1]).rearranged(
                 step._replace(before=self.pending[-1].before)
             )
+        if self.pending and (last := self.pending[-1]).order is not None and step.order is not None:
+            order = tuple(last.order[axis] for axis in step.order)
+            both = Rearrangement(last.before, step.after, None if list(order) == sorted(order) else order)
+            return replace(self, pending=self.pending[:-1]).rearranged(both)
         return replace(self, pending=(*self.pending, step))
 
     def layout(self) -> Strided | None:

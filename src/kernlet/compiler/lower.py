@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from kernlet.backends.device import ARENA, FIRST_OPERAND
-from kernlet.core import dtypes as dt
 from kernlet.core import sizes
-from kernlet.core.errors import UnsupportedError
 from kernlet.core.sizes import Size
 from kernlet.core.strided import Strided
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
-from kernlet.ir.nodes import Instr
+from kernlet.ir.rewrites.float64 import MoveFloat64AsBits
 from kernlet.ir.target import Target
 from kernlet.kernels import terms
 from kernlet.kernels.emitter import Built
@@ -60,32 +57,29 @@ def kernels(job: Job, target: Target) -> list[Built]:
         built = job.anchor.kernels(job, target)
     for one in built:
         one.kernel.tasks *= sizes.less(0, sizes.product(job.shape))
-        if not target.has_float64 and any(
-            instr.dtype is dt.float64 for instr in _instructions(one.kernel.body)
-        ):
-            raise UnsupportedError("got float64, which this device lacks; expected float32")
+        MoveFloat64AsBits(target).apply(one.kernel)  # refuses float64 now, so that `validate` does too
     return [*(one for copy in copies for one in kernels(copy, target)), *built]
-
-
-def _instructions(body: Sequence[Instr]) -> Iterator[Instr]:
-    for instr in body:
-        yield instr
-        yield from _instructions([*getattr(instr, "body", ()), *getattr(instr, "orelse", ())])
 
 
 def reads(job: Job) -> list[Term]:
     """Every load of the job."""
     parts = vars(job.anchor).values() if hasattr(job.anchor, "__dict__") else ()
-    return terms.loads(job.term, *(part for part in parts if isinstance(part, Term)))
+    source = getattr(job.anchor, "source", None)
+    earlier = reads(replace(job, anchor=source)) if isinstance(source, Contraction) else []
+    return [*earlier, *terms.loads(job.term, *(part for part in parts if isinstance(part, Term)))]
 
 
 def demands(job: Job) -> tuple[Size, Size]:
     """The multiplications and additions of a contraction, and the bytes that any job reads and writes."""
-    spec, operations = job.anchor, sizes.product(job.shape)
-    traffic = operations * job.out.dtype.size + sum(storage.nbytes for storage in {load.attr for load in reads(job)})
-    if not isinstance(spec, Contraction):
-        return 0, traffic
-    return 2 * operations * sizes.product(spec.taps) * (1 if spec.depthwise else spec.x_shape[-1]), traffic
+    spec, results = job.anchor, sizes.product(job.shape)
+    operations: Size = 0
+    traffic = results * job.out.dtype.size + sum(
+        storage.nbytes for storage in {load.attr for load in reads(job)}
+    )
+    while isinstance(spec, Contraction):
+        operations += 2 * results * sizes.product(spec.taps) * (1 if spec.depthwise else spec.x_shape[-1])
+        spec, results = spec.source, sizes.product(spec.x_shape)
+    return operations, traffic
 
 
 def _within_allocations(job: Job, target: Target) -> tuple[list[Job], Job]:

@@ -8,7 +8,6 @@ from collections.abc import Collection, Hashable, Sequence
 from kernlet.graph.value import VIEWS, Value
 
 _PASSES_THROUGH = frozenset({"map", "reshape", "transpose", "expand", "reduce"})
-_READS_WHOLE = frozenset({"contract", "packed_contract", "window", "reduce", "gather"})
 
 
 def widens(value: Value) -> bool:
@@ -22,11 +21,9 @@ class Ownership:
         self.shared: set[Value] = set()  # needed by several kernels, so written to memory
         self.uses: Counter[Value] = Counter()
         self.feeds_reduction: set[Value] = set()  # within its own kernel
-        self.stays_wide: set[Value] = set()  # only read by kernels of their own, and not narrowed on the way
         self.concat_of: dict[Value, tuple[Value, int]] = {}  # where it can be written in the first place
 
         kernels: dict[Value, set[Hashable]] = defaultdict(set)  # those that need a value
-        narrowed = set(outputs)
         for value in reversed(order):
             if value in outputs:
                 kernels[value].add(value)
@@ -34,17 +31,10 @@ class Ownership:
                 self.shared.add(value)
                 kernels[value] = {value}
                 self.feeds_reduction.discard(value)
-                narrowed.add(value)
-            if value not in narrowed:
-                self.stays_wide.add(value)
             for position, source in enumerate(() if value in leaves else value.inputs):
                 self.uses[source] += 1
                 kernels[source] |= kernels[value] if value.op in _PASSES_THROUGH else {(value, position)}
                 if value.op == "reduce" or (value.op in _PASSES_THROUGH and value in self.feeds_reduction):
                     self.feeds_reduction.add(source)
-                if value.op not in _READS_WHOLE and (
-                    value in narrowed or value.dtype.size < source.dtype.size
-                ):
-                    narrowed.add(source)
                 if value.op == "concat":
                     self.concat_of[source] = value, position

@@ -95,6 +95,36 @@ def _starts_from_integers(x: Value, depth: int = 0) -> bool:
     )
 
 
+def _from_contraction(linear: Linear, low: Value, high: Value, zero: Value) -> Value | None:
+    """Most of a small layer's time is its epilogue, so this form looks at the numbers, as the weights' does.
+
+    An even zero point can be added before rounding without moving a tie, and packing clamps for free.
+    """
+    if not linear.from_integers or len(linear.products) != 1:
+        return None
+    product = Viewed.of(linear.products[0][0].inputs[0]).source
+    if product.op != "contract" or not product.inputs[1].is_constant:
+        return None
+    offset = p.cast(zero, dt.float32)
+    linear = linear._replace(constants=[*linear.constants, offset])
+    numbers = [
+        fold.known_numbers(x)
+        for x in (linear.products[0][1], zero, low + offset, high + offset, *linear.constants)
+    ]
+    factor, zeros, lows, highs, *constants = (
+        np.asarray(np.nan if x is None else x, np.float64) for x in numbers
+    )
+    if not (zeros % 2 == 0).all():
+        return None
+    fits_int32 = np.abs(factor).max() * 2**31 + sum(np.abs(constant).max() for constant in constants) < 2**30
+    if fits_int32 and lows.max() == zero.dtype.lowest and highs.min() == zero.dtype.highest:
+        return p.apply(
+            "narrow_saturating", p.apply("round", linear.value(), dtype=dt.int32), dtype=zero.dtype
+        )
+    rounded = p.apply("round_between", linear.value(), low + offset, high + offset, dtype=dt.int32)
+    return p.apply("narrow", rounded, dtype=zero.dtype)
+
+
 def fold_into_quantize(node: Value) -> Value | None:
     if node.op != "map" or node.attrs["function"] != "quantize" or node.dtype.size > 2 or node.is_constant:
         return None
@@ -120,6 +150,8 @@ def fold_into_quantize(node: Value) -> Value | None:
         viewed = Viewed.of(x)
 
     linear = _linear(x, 1.0 / scale)
+    if (simplest := _from_contraction(linear, low, high, zero)) is not None:
+        return p.expand(simplest, node.shape)
     # A float input is divided, as the definition says: a reciprocal would move its ties.
     steps = linear.value() if linear.from_integers or _starts_from_integers(x) else x / scale
     rounded = p.apply("round_between", steps, low, high, dtype=dt.int32)

@@ -104,5 +104,7 @@ FUNCTIONS: dict[str, Function] = {
     "dequantize": Function(_dequantize, cost=4),
     # The int32 nearest to a float32, ties to even, between two whole float32 bounds. NaN gives the lower.
     "round_between": Function(lambda x, low, high: np.rint(np.fmin(np.fmax(x, low), high)), cost=3),
+    "round": Function(np.rint),  # the same for a float32 that is known to be within the range of int32
+    "narrow_saturating": Function(lambda a: a.astype(np.float64)),  # an int32 to the Value's 8 or 16 bits
     "narrow": Function(lambda a: a),  # an int32 that is known to fit, to the Value's type
 }

@@ -268,8 +268,8 @@ class Builder:
     def _mask(self, mask: Instr | None, lanes: int) -> tuple[Instr, ...]:
         return () if mask is None or number(mask) else (self.value(mask, lanes=lanes),)
 
-    def prefetch(self, buffer: Buffer, index: Operand) -> None:
-        self.emit("prefetch", buffer.dtype, 1, (self.value(index),), Access(buffer))
+    def prefetch(self, buffer: Buffer, index: Operand, level: int = 1) -> None:
+        self.emit("prefetch", buffer.dtype, 1, (self.value(index), self.value(level)), Access(buffer))
 
     def barrier(self) -> None:
         self.emit("barrier", dt.bool_, 1)

@@ -35,6 +35,13 @@ def dot(total: Instr, left: Instr, right: Instr, left_type: dt.DType, right_type
     return total
 
 
+def shift_pair(low: Instr, high: Instr, count: Instr) -> Instr:
+    """The 32 bits from bit `count` on of two uint32 words, the low one first. The count is below 32."""
+    if (native := _native("shift_pair", dt.uint32, low, high, count)) is not None:
+        return native
+    return low >> count | (high << 1) << (31 - count)
+
+
 def is_nan(x: Instr) -> Instr:
     if (native := _native("is_nan", dt.bool_, x)) is not None:
         return native
@@ -52,8 +59,15 @@ def round_to_int(x: Instr) -> Instr:
 
 def narrow(x: Instr, dtype: dt.DType) -> Instr:
     """An int32 that is known to fit the 8- or 16-bit `dtype`: x86 packs those faster than it truncates."""
-    native = _native("narrow", dtype, x)
-    return x.cast(dtype) if native is None else native
+    return (
+        narrow_saturating(x, dtype) if "narrow_saturating" in x.builder.target.intrinsics else x.cast(dtype)
+    )
+
+
+def narrow_saturating(x: Instr, dtype: dt.DType) -> Instr:
+    """An int32 to the nearest value of an 8- or 16-bit type."""
+    native = _native("narrow_saturating", dtype, x)
+    return x.builder.clamp(x, dtype.lowest, dtype.highest).cast(dtype) if native is None else native
 
 
 def add_saturating(x: Instr, y: Instr) -> Instr:

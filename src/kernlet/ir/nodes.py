@@ -20,10 +20,11 @@ instruction have the same lanes, and the same type unless noted.
 | fma | a, b, c | | a * b + c, rounded once or twice. Nothing else may be contracted or reassociated |
 | cast | | | integers wrap; floats truncate and are in range; to bool is never asked |
 | bitcast | | | between types of one width |
+| pack | 8- or 16-bit lanes | | the int32 words that hold them in memory. Only on a GPU |
 | shuffle | vectors | lane numbers | picks from the args laid end to end: splat, join, extract, permute |
 | load | index[, mask] | Access | consecutive lanes, or a gather if the index is a vector. Masked-off lanes read 0 |
 | store | index, value[, mask] | Access | likewise |
-| prefetch | index | Access | a hint; any index is safe |
+| prefetch | index, cache level | Access | a hint; any index is safe |
 | var | initial value | | declares a mutable variable |
 | get, set | var[, value] | | |
 | loop | start, stop, step | | runs `body`; the Instr is the counter; the step is positive |

@@ -128,7 +128,11 @@ def _shift(op: str, x: Instr, count: Instr) -> Instr:
     return shifted if op == "shr" and x.dtype.is_signed else b.select(within, shifted, 0)
 
 
-_CONVERSIONS: dict[str, Callable[..., Instr]] = {"cast": _cast, "narrow": _narrow}
+_CONVERSIONS: dict[str, Callable[..., Instr]] = {
+    "cast": _cast,
+    "narrow": _narrow,
+    "narrow_saturating": intrinsics.narrow_saturating,
+}
 
 _ON_BOOLS: dict[str, Callable[..., Instr]] = {
     "add": lambda a, b: a | b,
@@ -184,4 +188,5 @@ _FUNCTIONS: dict[str, Callable[..., Instr]] = {
     "quantize": _quantize,
     "dequantize": _dequantize,
     "round_between": _round_between,
+    "round": intrinsics.round_to_int,
 }

@@ -77,6 +77,7 @@ class Contraction:
     padding: tuple[tuple[Size, Size], ...]
     depthwise: bool
     tile: Any  # whatever else `pack_weights` decided
+    source: Contraction | None = None  # the one whose product x is made of, if the kernel computes that too
 
     @property
     def is_padded(self) -> bool:
@@ -114,6 +115,18 @@ def walk(*roots: Term) -> list[Term]:
 
 def loads(*roots: Term) -> list[Term]:
     return [term for term in walk(*roots) if term.op == "load"]
+
+
+def product_in(root: Term) -> Term:
+    (product,) = (term for term in walk(root) if term.op == "product")
+    return product
+
+
+def clamped(x: Term, dtype: DType) -> Term:
+    """An integer kept within the range of a narrower type."""
+    for function, bound in (("at_least", dtype.lowest), ("at_most", dtype.highest)):
+        x = Term("apply", x.dtype, (x, Term("literal", x.dtype, attr=bound)), function)
+    return x
 
 
 def views(*roots: Term) -> list[Strided]:
@@ -175,7 +188,7 @@ def main_view(shape: Shape, *roots: Term) -> Strided:
     def weight(load: Term) -> int:
         return load.dtype.size * sizes.guess(
             sizes.product(n for n, step in zip(shape, load.strides) if step != 0)
-        )  # noqa: B905
+        )
 
     largest = max(loads(*roots), key=weight, default=None)
     return Strided(shape, largest.strides[: len(shape)]) if largest else Strided.dense(shape)

@@ -34,7 +34,7 @@ def intrinsics(features: Collection[str]) -> dict[str, Callable[..., Typed]]:
             table["dot_uint8_int8"] = _by_register(partial(_arm_dot, "usdot.v4i32.v16i8", "i8", 16))
         return table
     table["round_to_int"] = _by_register(_x86_round)
-    table["narrow"] = _x86_narrow
+    table["narrow_saturating"] = _x86_narrow
     table["dot_int16_int16"] = _by_register(_x86_pair_dot)
     if "vnni" in features:
         table["dot_uint8_int8"] = _by_register(partial(_x86_dot, "vpdpbusd", "i8", 4))
@@ -83,13 +83,35 @@ def _x86_dot(name: str, element: str, depth: int, out: Printer, total: Typed, a:
 
 
 def _x86_narrow(out: Printer, instr: Instr, x: Typed) -> Typed:
-    dtype = instr.dtype
-    if out.vector_bytes == 64 or x.type.lanes < 4:
-        return out.convert("trunc", x, f"i{dtype.bits}")
-    # LLVM turns a saturating truncation into pack instructions.
-    for name, bound in (("smax", dtype.lowest), ("smin", dtype.highest)):
-        x = out.call(x.type, f"llvm.{name}", x, f"{x.type} splat (i32 {bound})", overloaded=True)
-    return out.convert("trunc", x, f"i{dtype.bits}")
+    """Packs registers in pairs. Each 128-bit part packs on its own, so one shuffle restores the order."""
+    dtype, lanes = instr.dtype, x.type.lanes
+    width = min(out.vector_bytes // 4, max(4, 1 << (lanes - 1).bit_length()))
+    sse, family = {4: "sse2", 8: "avx2", 16: "avx512"}[width], 4 // dtype.size
+
+    def pack(a: Typed, b: Typed, is_last: bool) -> Typed:
+        bits = int(a.type.element[1:])
+        kind = ("us" if is_last and not dtype.is_signed else "ss") + ("dw" if bits == 32 else "wb")
+        name = f"{sse}.pack{kind}" + {4: ".128", 8: "", 16: ".512"}[width]
+        result = a.type._replace(element=f"i{bits // 2}", lanes=2 * a.type.lanes)
+        return out.call(result, "llvm.x86." + name.replace("sse2.packusdw.128", "sse41.packusdw"), a, b)
+
+    pieces = []
+    for start in range(0, lanes, family * width):
+        registers = [out.part(x, at, width) for at in range(start, min(start + family * width, lanes), width)]
+        count = len(registers)
+        for step in range(family // 2, 0, -1):
+            registers = [
+                pack(a, b, step == 1)
+                for a, b in zip(registers[::2], [*registers[1::2], registers[-1]], strict=False)
+            ]
+        order = [
+            part * 4 * family + 4 * register + i
+            for register in range(count)
+            for part in range(width // 4)
+            for i in range(4)
+        ]
+        pieces.append(out.shuffle(registers[0], [*order, *[None] * (family * width - len(order))]))
+    return out.part(out.join(pieces), 0, lanes)
 
 
 def _arm_round(out: Printer, x: Typed) -> Typed:

@@ -257,8 +257,9 @@ class Printer:
         buffer = instr.attr.buffer
         return self._offset(self._pointers[buffer], _element(buffer.dtype), index)
 
-    def _print_prefetch(self, instr: Instr, index: Typed) -> Typed:
-        return self.call(None, "llvm.prefetch.p0", self._address(instr, index), "i32 0", "i32 3", "i32 1")
+    def _print_prefetch(self, instr: Instr, index: Typed, level: Typed) -> Typed:
+        locality = f"i32 {4 - int(level.name)}"
+        return self.call(None, "llvm.prefetch.p0", self._address(instr, index), "i32 0", locality, "i32 1")
 
     def _print_load(self, instr: Instr, index: Typed, mask: Typed | None = None) -> Typed:
         kind, address = self.type(instr), self._address(instr, index)

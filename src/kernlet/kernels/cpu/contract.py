@@ -4,18 +4,31 @@ from __future__ import annotations
 
 from typing import Any
 
+from kernlet.core import sizes
 from kernlet.graph.value import Value
 from kernlet.ir.target import Target
 from kernlet.kernels import normalize
-from kernlet.kernels.cpu import dense, depthwise
+from kernlet.kernels.cpu import dense, depthwise, winograd
 from kernlet.kernels.emitter import Built
-from kernlet.kernels.terms import Job
+from kernlet.kernels.terms import Contraction, Job
 
 
 def pack_weights(node: Value, target: Target) -> tuple[Value, Any]:
     """The weights of a contract node in the order that its kernel reads them, and its `Contraction.tile`."""
-    return (depthwise if node.attrs["depthwise"] else dense).pack_weights(node, target)
+    if node.attrs["depthwise"]:
+        return depthwise.pack_weights(node, target), None
+    if (patch := winograd.choose_patch(node, target)) is not None:
+        return winograd.pack_weights(node, patch, target), patch
+    return dense.pack_weights(node, target), None
+
+
+def can_chain(first: Contraction, second: Contraction) -> bool:
+    """Whether one kernel can compute both, with `first` as the source of `second`."""
+    crops = not all(sizes.at_most(0, before) for before, _ in second.padding)
+    same_words = max(first.x.dtype.size, 4) == max(second.x.dtype.size, 4)
+    return second.depthwise and not first.depthwise and first.tile is None and same_words and not crops
 
 
 def contract_kernels(job: Job, target: Target) -> list[Built]:
-    return [(depthwise if job.anchor.depthwise else dense).build(normalize.contract_job(job), target)]
+    nest = depthwise if job.anchor.depthwise else winograd if job.anchor.tile else dense
+    return [nest.build(job if job.anchor.source else normalize.contract_job(job), target)]

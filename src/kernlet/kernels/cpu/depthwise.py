@@ -1,52 +1,73 @@
 """Depthwise convolution.
 
-A task takes a band of rows. For each block of channels it copies the padded band to scratch memory that fits
-the first cache, then slides the filter over that. Narrow integers are stored as words of neighbouring
-columns, so that one dot product serves several taps.
+A task takes a band of rows and a share of the channels. For each block of channels, padded input rows pass
+through a ring that stays in the first cache, and the filter slides over that. Narrow integers are stored as
+words of neighbouring columns, so that one dot product serves several taps.
+
+If a dense contraction makes the input, its tiles go straight into the ring: in an inverted residual block,
+the widest tensor never exists.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
-from kernlet.backends.device import ARENA
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
-from kernlet.core.sizes import THREADS
+from kernlet.core.sizes import THREADS, Size
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.target import Target
 from kernlet.kernels import terms
-from kernlet.kernels.cpu.sweep import first_lanes
+from kernlet.kernels.cpu.band import thread_scratch
+from kernlet.kernels.cpu.dense import Dense, store_tile
+from kernlet.kernels.cpu.tiles import choose_tile, for_blocks, lanes_of
 from kernlet.kernels.emitter import Built, Emitter, Point
-from kernlet.kernels.terms import Contraction, Job, Storage
+from kernlet.kernels.terms import Contraction, Job, Term
 from kernlet.kernels.words import Words, permute_last, split_axis
 
 _MOST_UNROLLED_TAPS = 9
+_CHANNEL_PADDING = 64  # a block's last vector may overhang the channels
 
 
-class Tile(NamedTuple):
-    lanes: int
-    word_taps: int  # neighbouring taps in a word
+def _word_taps(words: Words, dilations: Sequence[int]) -> int:
+    return words.depth if dilations[1] == 1 else 1
 
 
-def pack_weights(node: Value, target: Target) -> tuple[Value, Tile]:
-    """To [..., channel blocks, rows, words of a row, channels of a block, elements of a word]."""
+def pack_weights(node: Value, target: Target) -> Value:
+    """To [..., rows, words of a row, channels, elements of a word]."""
     x, w = node.inputs[:2]
     words = Words(x.dtype, w.dtype)
-    lanes = target.vector_bytes // words.dtype.size
-    if lanes < 16 and not sizes.at_most(w.shape[-1], lanes):
-        lanes *= 2  # half a cache line of floats, or a full register of narrowed results
-    tile = Tile(lanes, words.depth if node.attrs["dilations"][1] == 1 else 1)
-    w = split_axis(p.reshape(w, (*w.shape[:-2], w.shape[-1])), -2, tile.word_taps)
-    w = p.pad(w, [(0, 0)] * (w.rank - 2) + [(0, words.depth - tile.word_taps), (0, 0)], p.literal(0, w.dtype))
-    return permute_last(split_axis(w, -1, lanes), (3, 0, 1, 4, 2)), tile
+    taps = _word_taps(words, node.attrs["dilations"])
+    w = split_axis(p.reshape(w, (*w.shape[:-2], w.shape[-1])), -2, taps)
+    padding = [(0, words.depth - taps), (0, _padded(w.shape[-1]) - w.shape[-1])]
+    return permute_last(p.pad(w, [(0, 0)] * (w.rank - 2) + padding, p.literal(0, w.dtype)), (1, 0))
+
+
+def _padded(channels: Size) -> Size:
+    return sizes.round_up(channels, 16) + (0 if isinstance(channels, int) else _CHANNEL_PADDING)
 
 
 def build(job: Job, target: Target) -> Built:
     return _Nest(job, target).build()
+
+
+def _low_bits(x: Term) -> Term:
+    """A term with the same low bits that skips packing integers only to unpack them."""
+    if x.op != "apply":
+        return x
+    if x.attr == "narrow":
+        return x.args[0]
+    if x.attr == "narrow_saturating":
+        return terms.clamped(x.args[0], x.dtype)
+    if x.attr == "cast" and x.args[0].dtype.is_integer and x.args[0].dtype.size == x.dtype.size:
+        return _low_bits(x.args[0])
+    if x.attr == "xor" and x.args[1].op == "literal":
+        inner = _low_bits(x.args[0])
+        return Term("apply", inner.dtype, (inner, replace(x.args[1], dtype=inner.dtype)), "xor")
+    return x
 
 
 class _Nest:
@@ -55,141 +76,188 @@ class _Nest:
         self.job = job
         self.spec: Contraction = job.anchor
         spec = self.spec
-        self.lanes, self.word_taps = spec.tile
         self.words = Words(spec.x.dtype, spec.weights.dtype)
+        self.x = _low_bits(spec.x)
         *self.leading, self.height, self.width, self.channels = job.shape
+        self.word_taps = _word_taps(self.words, spec.dilations)
         self.row_words = -(-spec.taps[1] // self.word_taps)
         self.reach_y = (spec.taps[0] - 1) * spec.dilations[0] + 1
-        self.pitch = (
-            (self.width - 1) * spec.strides[1] + (self.row_words * self.word_taps - 1) * spec.dilations[1] + 1
-        )
+        reach_x = (self.row_words * self.word_taps - 1) * spec.dilations[1] + 1
+        (self.top, _), (self.left, _) = spec.padding
+        self.pitch = sizes.maximum((self.width - 1) * spec.strides[1] + reach_x, self.left + spec.x_shape[-2])
 
-        line_bytes = sizes.maximum(self.pitch, 1) * self.lanes * self.words.dtype.size
+        self.lanes = lanes_of(self.words, target)
+        self.source = spec.source and Dense(self.b, spec.source, spec.x_shape)
+        if self.source:
+            widths = (1, 2) if target.registers < 32 else (1, 2, 3)
+            self.tile = choose_tile(
+                self.source.width, self.channels, self.source.words, target, widths, exact=True
+            )
+            self.block = self.tile.vectors * self.lanes
+        else:  # a cache line of floats, or enough integers to pack their results well
+            self.block = max(16, self.lanes * (2 if self.words.depth > 1 else 1))
+        self.blocks = sizes.ceil_div(self.channels, self.block)
+
+    def _partition(self) -> tuple[Size, Size]:
+        """The rows of a band, and the number of shares of the channels."""
+        spec, images = self.spec, sizes.maximum(sizes.product(self.leading), 1)
+        # Every block of channels reads the band's input again, and writes a part of each of its pixels.
+        pixel_bytes = self.source.pixel_bytes if self.source else self.channels * spec.x.dtype.size
+        row_bytes = (
+            spec.x_shape[-2] * spec.strides[0] * pixel_bytes
+            + self.width * self.channels * self.job.out.dtype.size // 4
+        )
+        thinnest = (
+            8 * max(self.reach_y - spec.strides[0], 1) // spec.strides[0]
+        )  # at most an eighth is done twice
         fitting = sizes.maximum(
-            (target.l1_bytes // line_bytes - self.reach_y) // spec.strides[0] + 1,
-            4 * self.reach_y // 3 // spec.strides[0] + 2,
+            self.b.target.l2_bytes // 2 // sizes.maximum(row_bytes, 1), thinnest if self.source else 4
         )
         bands = sizes.maximum(sizes.ceil_div(self.height, fitting), 1)
-        self.band = sizes.maximum(sizes.ceil_div(self.height, bands), 1)
-        self.length = ((self.band - 1) * spec.strides[0] + self.reach_y) * self.pitch * self.lanes
-        self.scratch = Storage(ARENA, THREADS * self.length * self.words.dtype.size)
+        # Threads keep to their own rows, as in the layers around this one, unless that repeats too much.
+        even = sizes.round_up(bands * images, THREADS) // images
+        bands = sizes.select(sizes.less(self.height, even * thinnest * 3 // 4), bands, even)
+        rows = sizes.maximum(sizes.ceil_div(self.height, sizes.maximum(bands, 1)), 1)
+        tasks = sizes.maximum(images * sizes.ceil_div(self.height, rows), 1)
+        if self.source and not self.source.reads_in_place:  # every share copies the band again
+            shares = sizes.select(sizes.equal(tasks % THREADS, 0), 1, THREADS)
+        else:
+            shares = sizes.ceil_div(8 * THREADS, tasks)
+        return rows, sizes.clamp(shares, 1, sizes.maximum(self.blocks, 1))
 
     def build(self) -> Built:
-        b, lanes = self.b, self.lanes
-        blocks = sizes.ceil_div(self.channels, lanes)
-        extents = [*self.leading, sizes.ceil_div(self.height, self.band)]
-        # Threads share the channels in whole cache lines of the result.
-        together = max(64 // (lanes * self.job.out.dtype.size), 1)
-        extents.append(sizes.ceil_div(blocks, together))
+        b, spec = self.b, self.spec
+        rows, shares = self._partition()
+        word = Term("load", self.words.dtype)
+        ring, self.ring_start = thread_scratch(b, self.reach_y * self.pitch * self.block, word)
+        self.ring = b.buffer_of(ring, word.dtype)
+        extents = [*self.leading, sizes.ceil_div(self.height, rows), shares]
         with b.work_items(sizes.product(extents)) as task:
             *self.image, number, share = b.unravel(task, extents)
-            self.first_row = number * self.band
-            self.rows = b.min(self.band, self.height - self.first_row)
-            with b.loop(share * together, b.min((share + 1) * together, blocks)) as block:
-                whole = self.channels // lanes
-                if whole != 0:
-                    with b.when(block < whole):
-                        self._block(block, lanes, None)
-                if not sizes.divides(lanes, self.channels):
-                    with b.when(block >= whole):
-                        rest = self.channels % lanes
-                        self._block(
-                            block,
-                            *(
-                                (rest, None)
-                                if isinstance(rest, int)
-                                else (lanes, first_lanes(b, rest, lanes))
-                            ),
-                        )
-        vectors = (
-            sizes.product(self.job.shape[:-1])
-            * blocks
-            * (lanes * self.words.dtype.size // b.target.vector_bytes)
+            self.first_row = number * rows
+            self.lines = (b.min(rows, self.height - self.first_row) - 1) * spec.strides[0] + self.reach_y
+            if self.source:
+                height, width = spec.x_shape[-3:-1]
+                start = b.clamp(self.first_row * spec.strides[0] - self.top, 0, height - 1)
+                stop = b.clamp(self.first_row * spec.strides[0] - self.top + self.lines, start + 1, height)
+                most = sizes.minimum(rows * spec.strides[0] + self.reach_y, height) * width
+                self.source.begin(self.image, start * width, stop * width, most)
+            first, last = share * self.blocks // shares, (share + 1) * self.blocks // shares
+            for_blocks(b, self.channels, self.block, first, last, self._block)
+        vectors = sizes.ceil_div(self.channels, self.lanes)
+        work = sizes.product(self.job.shape[:-1]) * (sizes.product(spec.taps) + terms.cost(self.job.term))
+        work += sizes.product(spec.x_shape[:-1]) * (
+            terms.cost(spec.x) + 2 + (self.source.steps if self.source else 0)
         )
-        return b.built(f"depthwise {self.spec.taps} by {self.spec.strides} to {self.job.shape}",
-            vectors * (self.spec.taps[0] * self.spec.taps[1] + terms.cost(self.job.term) + 4) // 2,
+        name = f"dense {spec.source.taps} of {spec.source.x_shape[-1]}, " if spec.source else ""
+        return b.built(
+            f"{name}depthwise {spec.taps} by {spec.strides} to {self.job.shape}", work * vectors // 2
         )
 
-    def _block(self, block: Instr, lanes: int, mask: Instr | None) -> None:
-        def at(row: Operand, column: Operand) -> Point:
-            return Point(self.b, [*self.image, row, column, block * self.lanes], -1, lanes, mask)
+    def _block(self, block: Instr, count: int) -> None:
+        b, stride, channel = self.b, self.spec.strides[0], block * self.block
+        with b.loop(0, self.lines) as line:
+            self._fill_line(line, channel, count)
+            first_line = line - (self.reach_y - 1)
+            with b.when((first_line >= 0) & (first_line % stride).eq(0)):
+                self._slide(first_line, channel, count)
 
-        self._copy_band(at)
-        self._slide(at, block)
-
-    def _scratch_at(self, row: Operand, column: Operand) -> Instr:
-        b = self.b
+    def _ring_at(self, line: Instr, column: Operand) -> Instr:
         return (
-            b.id("thread") * self.length
-            + b.value(row) * (self.pitch * self.lanes)
-            + b.value(column) * self.lanes
+            self.ring_start
+            + line % self.reach_y * (self.pitch * self.block)
+            + self.b.value(column) * self.block
         )
 
-    def _copy_band(self, at: Callable[[Operand, Operand], Point]) -> None:
+    def _fill_line(self, line: Instr, channel: Instr, count: int) -> None:
         b, spec, words = self.b, self.spec, self.words
-        (top, left), buffer = (amounts[0] for amounts in spec.padding), b.buffer_of(self.scratch, words.dtype)
-        low = sizes.clamp(left, 0, self.pitch)
-        high = sizes.clamp(left + spec.x_shape[-2], low, self.pitch)
-        with b.loop(0, (self.rows - 1) * spec.strides[0] + self.reach_y) as line:
-            row = self.first_row * spec.strides[0] + line - top
-            end = b.select((row >= 0) & (row < spec.x_shape[-3]), high, low)
-            word = b.var(b.const(0, words.dtype, self.lanes))
+        lanes, (height, width) = -(-count // self.lanes) * self.lanes, spec.x_shape[-3:-1]
+        row = self.first_row * spec.strides[0] + line - self.top
+        word = b.var(b.const(0, words.dtype, lanes))
 
-            def append(column: Instr, value: Instr) -> None:
-                """The word at a column ends with that column's element."""
-                value = b.shuffle([value], [min(lane, value.lanes - 1) for lane in range(self.lanes)]).cast(
-                    words.dtype
-                )
-                if self.word_taps > 1:
-                    bits = spec.x.dtype.bits
-                    value = (word.get().cast(dt.uint32) >> bits).cast(dt.int32) | (value << 32 - bits)
-                    word.set(value)
-                b.store(buffer, self._scratch_at(line, column), value)
+        def append(column: Instr, value: Instr) -> None:
+            """The word at a column ends with that column's element."""
+            value = b.shuffle([value], [lane % value.lanes for lane in range(lanes)]).cast(words.dtype)
+            if self.word_taps > 1:
+                bits = spec.x.dtype.bits
+                value = (word.get().cast(dt.uint32) >> bits).cast(dt.int32) | (value << 32 - bits)
+                word.set(value)
+            b.store(self.ring, self._ring_at(line, column), value)
 
-            fill = Point(b, []).evaluate(spec.fill)
-            with b.loop(0, low) as column:
-                append(column, fill)
-            with b.loop(low, end) as column:
-                append(column, at(row, column - left).evaluate(spec.x))
-            with b.loop(end, self.pitch) as column:
-                append(column, fill)
+        def element(column: Instr, product: Instr | None = None) -> None:
+            point = Point(b, [*self.image, row, column, channel], -1, count, self._mask(channel, count))
+            if product is not None:
+                point.values[terms.product_in(self.x)] = product
+            append(column + self.left, point.evaluate(self.x))
 
-    def _slide(self, at: Callable[[Operand, Operand], Point], block: Instr) -> None:
+        inside, fill = (row >= 0) & (row < height), Point(b, []).evaluate(spec.fill)
+        with b.loop(0, self.left) as column:
+            append(column, fill)
+        with b.when(inside):
+            if self.source:
+                self._from_source(self.source, line, row, channel, count, element)
+            else:
+                with b.loop(sizes.maximum(-self.left, 0), width) as column:
+                    element(column)
+        with b.loop(b.max(b.select(inside, b.value(self.left + width), self.left), 0), self.pitch) as column:
+            append(column, fill)
+
+    def _mask(self, channel: Instr, count: int) -> Instr | None:
+        if isinstance(self.channels, int):
+            return None
+        return self.b.iota(count, dt.int32) < (self.channels - channel).cast(dt.int32)
+
+    def _from_source(
+        self,
+        source: Dense,
+        line: Instr,
+        row: Instr,
+        channel: Instr,
+        count: int,
+        element: Callable[[Instr, Instr], None],
+    ) -> None:
+        b, width, pixels = self.b, source.width, self.tile.pixels
+
+        def tiles(start: Size, stop: Size, pixels: int) -> None:
+            if start == stop:
+                return
+            with b.loop(start, stop, pixels) as first:
+                columns = [first + i for i in range(pixels)]
+                per_line = sizes.ceil_div(width, self.tile.pixels)
+                turn = line * per_line + first // self.tile.pixels, self.lines * per_line
+                totals = source.tile([(row, column) for column in columns], channel, count, turn)
+                for column, total in zip(columns, totals, strict=True):
+                    element(column, total)
+
+        rest = width % pixels
+        tiles(0, width - rest, pixels)
+        tiles(width - rest, width, rest if isinstance(rest, int) else 1)
+
+    def _slide(self, first_line: Instr, channel: Instr, count: int) -> None:
         b, spec, words = self.b, self.spec, self.words
         assert spec.weights.view is not None
-        scratch, weights = (
-            b.buffer_of(self.scratch, words.dtype),
-            b.buffer_of(spec.weights.attr, spec.weights.dtype),
-        )
-        word_elements = self.lanes * words.depth
-        panel = Point(b, self.image).position(spec.weights.view) + block * (
-            spec.taps[0] * self.row_words * word_elements
-        )
-        (product,) = (term for term in terms.walk(self.job.term) if term.op == "product")
-        count = self._columns_at_once()
-        with b.loop(0, self.rows) as row, b.loop(0, self.width, count) as first:
-            if sizes.at_most(count, self.width):
-                first = b.min(first, self.width - count)
-                columns = [first + i for i in range(count)]
+        vectors = -(-count // self.lanes)
+        lanes, weights = vectors * self.lanes, b.buffer_of(spec.weights.attr, spec.weights.dtype)
+        taps_start = Point(b, self.image).position(spec.weights.view) + channel * words.depth
+        at_once = self._columns_at_once(vectors)
+        with b.loop(0, self.width, at_once) as first:
+            if sizes.at_most(at_once, self.width):
+                columns = [b.min(first, self.width - at_once) + i for i in range(at_once)]
             else:
-                columns = [b.min(first + i, self.width - 1) for i in range(count)]
-            totals = [b.var(b.const(0, words.dtype, self.lanes)) for _ in columns]
+                columns = [b.min(first + i, self.width - 1) for i in range(at_once)]
+            totals = [b.var(b.const(0, words.dtype, lanes)) for _ in columns]
 
             def add_taps(tap_row: Operand, tap_words: Sequence[Operand]) -> None:
-                line = row * spec.strides[0] + b.value(tap_row) * spec.dilations[0]
+                line = first_line + b.value(tap_row) * spec.dilations[0]
                 loaded: dict[Instr, Instr] = {}  # neighbouring columns share words
                 for word in map(b.value, tap_words):
-                    w = b.load(
-                        weights,
-                        panel + (b.value(tap_row) * self.row_words + word) * word_elements,
-                        self.lanes,
-                        dtype=words.dtype,
-                    )
+                    tap = (b.value(tap_row) * self.row_words + word) * (_padded(self.channels) * words.depth)
+                    w = b.load(weights, taps_start + tap, lanes, dtype=words.dtype)
                     offset = word * (self.word_taps * spec.dilations[1]) + (self.word_taps - 1)
                     for column, total in zip(columns, totals, strict=True):
-                        position = self._scratch_at(line, column * spec.strides[1] + offset)
+                        position = self._ring_at(line, column * spec.strides[1] + offset)
                         if position not in loaded:
-                            loaded[position] = b.load(scratch, position, self.lanes)
+                            loaded[position] = b.load(self.ring, position, lanes)
                         total.set(words.multiply_add(total.get(), loaded[position], w))
 
             if spec.taps[0] * self.row_words <= _MOST_UNROLLED_TAPS:
@@ -201,15 +269,12 @@ class _Nest:
             else:
                 with b.loop(0, spec.taps[0]) as tap, b.loop(0, self.row_words) as word:
                     add_taps(tap, [word])
-            for column, total in zip(columns, totals, strict=True):
-                point = at(self.first_row + row, column)
-                point.values[product] = total.get()[: point.lanes]
-                point.store(self.job.out, point.evaluate(self.job.term))
+            row = self.first_row + first_line // spec.strides[0]
+            places = [[*self.image, row, column, channel] for column in columns]
+            store_tile(b, self.job, places, [total.get()[:count] for total in totals])
 
-    def _columns_at_once(self) -> int:
+    def _columns_at_once(self, vectors: int) -> int:
         """Enough independent sums to hide their latency, with little of the row computed twice."""
-        target, width = self.b.target, max(sizes.guess(self.width), 1)
-        most = min(
-            target.registers // 2 // (self.lanes * self.words.dtype.size // target.vector_bytes), 8, width
-        )
+        width = max(sizes.guess(self.width), 1)
+        most = min(self.b.target.registers // 2 // vectors, 8, width)
         return min(range(most, 0, -1), key=lambda count: -(-width // count) * (count + 1))

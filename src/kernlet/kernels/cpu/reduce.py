@@ -75,7 +75,9 @@ class _Nest:
             else:
                 self._columns(outer, first, count)
         vectors = sizes.product(self.job.shape) // self.lanes + sizes.product(self.kept)
-        return b.built(f"reduce {self.reduced} to {self.kept}", vectors * (terms.cost(self.job.term) + 1) // 2)
+        return b.built(
+            f"reduce {self.reduced} to {self.kept}", vectors * (terms.cost(self.job.term) + 1) // 2
+        )
 
     def _columns(self, outer: list[Instr], first: Instr, count: Size) -> None:
         b = self.b

@@ -1,0 +1,149 @@
+"""The inner loop of every dense contraction: a register tile of a few pixels by a few vectors of channels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from kernlet.core import sizes
+from kernlet.core.sizes import Size
+from kernlet.graph.value import Value
+from kernlet.ir.builder import Builder
+from kernlet.ir.nodes import Buffer, Instr, Operand
+from kernlet.ir.target import Target
+from kernlet.kernels.words import Words, permute_last, split_axis
+
+_FMA_LATENCY = 4
+_MOST_PIXELS = 8  # each may need a general register for its address
+
+
+class Tile(NamedTuple):
+    pixels: int
+    vectors: int
+
+
+def lanes_of(words: Words, target: Target) -> int:
+    return target.vector_bytes // words.dtype.size
+
+
+def choose_tile(
+    pixels: Size,
+    channels: Size,
+    words: Words,
+    target: Target,
+    widths: Sequence[int] = range(1, 9),
+    exact: bool = False,
+) -> Tile:
+    """The tile with the fewest cycles, if two loads and two multiply-adds issue in each.
+
+    The last tile of the pixels costs as much as a whole one, unless it is `exact`.
+    """
+    # One register holds the broadcast input; without a fused dot product another holds the products.
+    is_fused = words.depth == 4 or words.dtype.is_float
+    spare, latency = (1, _FMA_LATENCY) if is_fused else (2, 1)
+    rows = max(sizes.guess(pixels), 1)
+    vectors = max(sizes.guess(sizes.ceil_div(channels, lanes_of(words, target))), 1)
+
+    def step_cycles(height: int, width: int) -> float:
+        return max(height * width / 2, (height + width) / 2, latency) + (height + width) / 8 + 0.25
+
+    def cycles(tile: Tile) -> float:
+        def across(height: int) -> float:
+            whole, rest = divmod(vectors, tile.vectors)
+            return whole * step_cycles(height, tile.vectors) + (
+                step_cycles(height, rest) + 0.5 if rest else 0
+            )
+
+        if not isinstance(pixels, int):
+            return across(tile.pixels) * rows / tile.pixels
+        whole, rest = divmod(rows, tile.pixels)
+        return whole * across(tile.pixels) + (across(rest if exact else tile.pixels) if rest else 0)
+
+    def fits(tile: Tile) -> bool:
+        return (tile.pixels + (tile.pixels > 1)) * tile.vectors + spare <= target.registers
+
+    heights, widths = range(1, _MOST_PIXELS + 1), [width for width in widths if width <= vectors]
+    return min(filter(fits, (Tile(height, width) for height in heights for width in widths)), key=cycles)
+
+
+def to_panels(w: Value, words: Words, target: Target) -> Value:
+    """[..., runs, length, channels] to [..., vectors, runs, words, lanes, elements of a word].
+
+    Each vector of channels has a panel of its own, so the layout serves a tile of any width.
+    """
+    w = split_axis(split_axis(w, -2, words.depth), -1, lanes_of(words, target))
+    return permute_last(w, (3, 0, 1, 4, 2))
+
+
+class Multiplier(NamedTuple):
+    """Multiplies runs of consecutive words of x by panels of weights."""
+
+    b: Builder
+    words: Words
+    x: Buffer
+    weights: Buffer
+    runs: int
+    run_words: Size
+    run_offset: Callable[[Instr], Operand] = lambda run: 0  # in x, from a pixel's start
+
+    @property
+    def step_elements(self) -> int:
+        return lanes_of(self.words, self.b.target) * self.words.depth
+
+    @property
+    def panel_elements(self) -> Size:
+        return self.runs * self.run_words * self.step_elements
+
+    def tile(
+        self, starts: Sequence[Instr], panel: Instr, vectors: int, ahead: tuple[Instr, Operand] | None = None
+    ) -> list[Instr]:
+        """For each pixel's start, the sums of that many consecutive panels as one vector.
+
+        `ahead` is where to prefetch weights from, and how far to advance for each word.
+        """
+        b, words, lanes = self.b, self.words, lanes_of(self.words, self.b.target)
+        totals = [[b.var(b.const(0, words.dtype, lanes)) for _ in range(vectors)] for _ in starts]
+        unroll = 1
+        if isinstance(self.run_words, int) and self.run_words:
+            unroll = self.run_words if self.run_words <= 5 else 2 - self.run_words % 2
+        with b.loop(0, self.runs) as run, b.loop(0, self.run_words, unroll) as first:
+            if ahead is not None:
+                b.prefetch(
+                    self.weights, ahead[0] + run * self.run_words * ahead[1] + first * ahead[1], level=2
+                )
+            for word in (first + i for i in range(unroll)):
+                at = panel + run * (self.run_words * self.step_elements) + word * self.step_elements
+                columns = [
+                    b.load(self.weights, at + vector * self.panel_elements, lanes, dtype=words.dtype)
+                    for vector in range(vectors)
+                ]
+                for start, row in zip(starts, totals, strict=True):
+                    x = b.load(self.x, start + self.run_offset(run) + word * words.depth, dtype=words.dtype)
+                    for total, column in zip(row, columns, strict=True):
+                        total.set(words.multiply_add(total.get(), x, column))
+        return [b.join([total.get() for total in row]) for row in totals]
+
+    def prefetch_plan(
+        self, next_panel: Instr, vectors: int, number: Instr, count: Operand
+    ) -> tuple[Instr, Instr]:
+        """Spreads fetching the next panels over the `count` tiles that use these, of which this is one.
+
+        Otherwise memory would be busy during the first tile, and idle during the others.
+        """
+        advance = (self.b.value(count) + (vectors * self.step_elements - 1)) // count
+        return next_panel + number * advance * (self.runs * self.run_words), advance
+
+
+def for_blocks(
+    b: Builder, channels: Size, width: int, first: Instr, last: Instr, body: Callable[[Instr, int], None]
+) -> None:
+    """Calls `body(block, its channels)` for a range of blocks. A short last one has code of its own if it can."""
+    whole, rest = (
+        divmod(channels, width) if isinstance(channels, int) else (sizes.ceil_div(channels, width), 0)
+    )
+    if whole != 0:
+        with b.loop(first, b.min(last, whole)) as block:
+            body(block, width)
+    if rest:
+        with b.when(last > whole):
+            body(b.value(whole), rest)

@@ -1,0 +1,262 @@
+"""3x3 float convolutions by Winograd's minimal filtering, with up to four times fewer multiplications.
+
+A patch of the result comes from a patch of the input two larger. A task transforms a band of input patches,
+multiplies each position of a patch by its own matrix of transformed weights, and transforms back.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from kernlet.core import dtypes as dt
+from kernlet.core import sizes
+from kernlet.graph import fold
+from kernlet.graph import primitives as p
+from kernlet.graph.value import Value
+from kernlet.ir.nodes import Instr
+from kernlet.ir.target import Target
+from kernlet.kernels.cpu import band
+from kernlet.kernels.cpu.dense import partition, store_tile
+from kernlet.kernels.cpu.tiles import Multiplier, Tile, choose_tile, for_blocks, lanes_of
+from kernlet.kernels.emitter import Built, Emitter, Point
+from kernlet.kernels.terms import Contraction, Job
+from kernlet.kernels.words import Words, permute_last, split_axis
+
+_WORDS = Words(dt.float32, dt.float32)
+# The polynomials are evaluated at 0, at plus and minus these, and at infinity. The usual 1 and 2 lose three
+# times the accuracy.
+_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+_BYTES_PER_CYCLE = 6  # that one core draws from memory while the others do too
+_TRANSFORM_CYCLES = 3.5  # for each vector of a transformed patch, on the way in or out
+
+
+class Patch(NamedTuple):
+    """Of the result."""
+
+    height: int
+    width: int
+
+    @property
+    def positions(self) -> int:
+        return (self.height + 2) * (self.width + 2)
+
+
+def choose_patch(node: Value, target: Target) -> Patch | None:
+    """None where the direct form is faster, or the only one."""
+    x, w = node.inputs[:2]
+    geometry = w.shape[-4:-2], node.attrs["strides"], node.attrs["dilations"]
+    if x.dtype is not dt.float32 or geometry != ((3, 3), (1, 1), (1, 1)) or fold.known_numbers(w) is None:
+        return None
+    lanes = lanes_of(_WORDS, target)
+    height, width, depth, channels = map(sizes.guess, (*node.shape[-3:-1], *w.shape[-2:]))
+    inputs, outputs = -(-depth // lanes), -(-channels // lanes)
+
+    def cycles(patch: Patch | None) -> float:
+        count = height * width if patch is None else -(-height // patch.height) * -(-width // patch.width)
+        steps = (9 if patch is None else patch.positions) * depth * outputs
+        multiplying = steps * max(count, 4) * target.vector_bytes / min(target.vector_bytes, 32) / 2
+        fetching = steps * target.vector_bytes / _BYTES_PER_CYCLE
+        transforming = (
+            0 if patch is None else count * patch.positions * (inputs + outputs) * _TRANSFORM_CYCLES
+        )
+        return (
+            max(multiplying, fetching)
+            + min(multiplying, fetching) / 4
+            + transforming * target.vector_bytes / 32
+        )
+
+    return min([None, *itertools.starmap(Patch, itertools.product(_POINTS, repeat=2))], key=cycles)
+
+
+def _weight_transform(size: int) -> np.ndarray:
+    points = [0.0, *(sign * point for point in _POINTS[size] for sign in (1, -1))]
+    rows = [
+        np.array([1, at, at * at]) / np.prod([at - other for other in points if other != at]) for at in points
+    ]
+    return np.array([*rows, [0, 0, 1]])
+
+
+def pack_weights(node: Value, patch: Patch, target: Target) -> Value:
+    """To [..., blocks, positions, the panels of a block]: all in the order in which a task reads them."""
+    w = fold.known_numbers(node.inputs[1])
+    assert w is not None
+    both = np.kron(*map(_weight_transform, patch)).astype(np.float32)
+    transformed = both @ w.reshape(*w.shape[:-4], 9, -1)
+    positions = p.constant(transformed.reshape(*w.shape[:-4], patch.positions, *w.shape[-2:]))
+    tile = _tile(node.shape, patch, target)
+    blocks = split_axis(split_axis(positions, -1, lanes_of(_WORDS, target)), -2, tile.vectors)
+    return permute_last(blocks, (2, 0, 3, 1, 4))
+
+
+def _tile(shape: sizes.Shape, patch: Patch, target: Target) -> Tile:
+    patches = sizes.ceil_div(shape[-3], patch.height) * sizes.ceil_div(shape[-2], patch.width)
+    vectors = -(-sizes.guess(shape[-1]) // lanes_of(_WORDS, target))
+    return choose_tile(
+        patches, shape[-1], _WORDS, target, [n for n in range(1, 5) if vectors % n == 0 or n < vectors / 4]
+    )
+
+
+def _transform_input(d: Sequence[Instr]) -> list[Instr]:
+    fma = d[0].builder.fma
+    if len(d) == 4:
+        return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
+    a, b = _POINTS[4]
+    middle = []
+    for point, other in ((a, b), (b, a)):
+        even, odd = fma(d[2], -other * other, d[4]), fma(d[1], -other * other, d[3])
+        middle += [fma(odd, point, even), fma(odd, -point, even)]
+    first, last = (fma(d[i], (a * b) ** 2, fma(d[i + 2], -a * a - b * b, d[i + 4])) for i in (0, 1))
+    return [first, *middle, last]
+
+
+def _transform_output(m: Sequence[Instr]) -> list[Instr]:
+    fma = m[0].builder.fma
+    if len(m) == 4:
+        return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
+    (a, b), sums, differences = _POINTS[4], (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
+    return [
+        m[0] + sums[0] + sums[1],
+        fma(differences[0], a, differences[1] * b),
+        fma(sums[0], a * a, sums[1] * (b * b)),
+        fma(differences[0], a**3, fma(differences[1], b**3, m[5])),
+    ]
+
+
+def build(job: Job, target: Target) -> Built:
+    return _Nest(job, target).build()
+
+
+class _Nest:
+    def __init__(self, job: Job, target: Target) -> None:
+        self.b = Emitter(target)
+        self.job = job
+        self.spec: Contraction = job.anchor
+        self.patch: Patch = self.spec.tile
+        self.lanes = lanes_of(_WORDS, target)
+        self.grid = (
+            sizes.ceil_div(job.shape[-3], self.patch.height),
+            sizes.ceil_div(job.shape[-2], self.patch.width),
+        )
+        self.tile = _tile(job.shape, self.patch, target)
+        self.depth, self.channels = sizes.guess(self.spec.x_shape[-1]), sizes.guess(job.shape[-1])
+        self.block = self.tile.vectors * self.lanes
+        self.pitch = -(-self.depth // self.lanes) * self.lanes
+
+    def build(self) -> Built:
+        b, spec, patch, tile = self.b, self.spec, self.patch, self.tile
+        patches, blocks, leading = (
+            self.grid[0] * self.grid[1],
+            -(-self.channels // self.block),
+            self.job.shape[:-3],
+        )
+        weight_bytes = 4 * patch.positions * self.depth * blocks * self.block
+        tile_bytes = 4 * patch.positions * self.pitch * tile.pixels
+        tiles = sizes.ceil_div(patches, tile.pixels)
+        length, shares = partition(
+            sizes.product(leading), tiles, tile_bytes, weight_bytes, blocks, 2, True, b.target
+        )
+        self.length = length * tile.pixels
+        # A cache line between positions keeps them out of each other's sets.
+        self.input_step, self.sum_step = self.length * self.pitch + 16, self.length * self.block + 16
+        inputs, self.inputs_start = band.thread_scratch(b, patch.positions * self.input_step, spec.x)
+        sums, self.sums_start = band.thread_scratch(b, patch.positions * self.sum_step, spec.x)
+        self.inputs, self.sums = b.buffer_of(inputs, dt.float32), b.buffer_of(sums, dt.float32)
+
+        extents = [*leading, sizes.ceil_div(patches, self.length), shares]
+        with b.work_items(sizes.product(extents)) as task:
+            *self.image, number, share = b.unravel(task, extents)
+            self.start = number * self.length
+            self.count = b.min(self.length, patches - self.start)
+            self._transform_inputs()
+            with b.loop(share * blocks // shares, (share + 1) * blocks // shares) as block:
+                self._multiply(block)
+                self._transform_outputs(block)
+        work = (
+            sizes.product(leading) * patches * patch.positions * (self.depth // 2 + 8) * blocks * tile.vectors
+        )
+        return b.built(f"winograd {tuple(patch)} of {self.depth} to {self.job.shape}", work)
+
+    def _both_ways(
+        self, transform: Callable[[Sequence[Instr]], list[Instr]], load: Callable[[int, int], Instr]
+    ) -> Iterator[list[Instr]]:
+        """Row by row."""
+        height, width = (size + 2 for size in self.patch)
+        columns = [transform([load(row, column) for row in range(height)]) for column in range(width)]
+        return (transform(row) for row in zip(*columns, strict=True))
+
+    def _transform_inputs(self) -> None:
+        b, patch = self.b, self.patch
+        # To the band, a patch is a pixel of a convolution with larger taps and strides. It may pass the image's end.
+        padding = tuple(
+            (before, after + size) for (before, after), size in zip(self.spec.padding, patch, strict=True)
+        )
+        spec = replace(self.spec, taps=(patch.height + 2, patch.width + 2), strides=patch, padding=padding)
+        source = band.copied(b, spec, self.image, self.grid, self.start, self.start + self.count, self.length)
+        with b.loop(0, self.count) as number, b.loop(0, self.pitch, self.lanes) as channel:
+            row, column = b.unravel(self.start + number, self.grid)
+
+            def load(y: int, x: int) -> Instr:
+                return b.load(
+                    source.buffer,
+                    source.at(row * patch.height + y, column * patch.width + x) + channel,
+                    self.lanes,
+                )
+
+            at = self.inputs_start + number * self.pitch + channel
+            for position, value in enumerate(
+                itertools.chain.from_iterable(self._both_ways(_transform_input, load))
+            ):
+                b.store(self.inputs, at + position * self.input_step, value)
+
+    def _multiply(self, block: Instr) -> None:
+        b, tile, weights = self.b, self.tile, self.spec.weights
+        assert weights.view is not None
+        multiplier = Multiplier(b, _WORDS, self.inputs, b.buffer_of(weights.attr, dt.float32), 1, self.depth)
+        panels = tile.vectors * multiplier.panel_elements
+        tiles = (self.count + (tile.pixels - 1)) // tile.pixels
+        with b.loop(0, self.patch.positions) as position, b.loop(0, tiles) as turn:
+            panel = (
+                Point(b, self.image).position(weights.view)
+                + (block * self.patch.positions + position) * panels
+            )
+            # Past the band's last patch, a tile repeats that one: stale memory might hold slow subnormal numbers.
+            first, inputs = turn * tile.pixels, self.inputs_start + position * self.input_step
+            starts = [inputs + b.min(first + i, self.count - 1) * self.pitch for i in range(tile.pixels)]
+            ahead = multiplier.prefetch_plan(panel + 2 * panels, tile.vectors, turn, tiles)
+            for i, total in enumerate(multiplier.tile(starts, panel, tile.vectors, ahead)):
+                b.store(
+                    self.sums, self.sums_start + position * self.sum_step + (first + i) * self.block, total
+                )
+
+    def _transform_outputs(self, block: Instr) -> None:
+        b, patch, (height, width) = self.b, self.patch, self.job.shape[-3:-1]
+        result = b.array(dt.float32, patch.height * patch.width * self.block)
+        with b.loop(0, self.count) as number:
+            with b.loop(0, self.block, self.lanes) as lane:
+                at = self.sums_start + number * self.block + lane
+
+                def load(y: int, x: int) -> Instr:
+                    return b.load(self.sums, at + (y * (patch.width + 2) + x) * self.sum_step, self.lanes)
+
+                for pixel, value in enumerate(
+                    itertools.chain.from_iterable(self._both_ways(_transform_output, load))
+                ):
+                    b.store(result, lane + pixel * self.block, value)
+
+            row, column = b.unravel(self.start + number, self.grid)
+            top, left = row * patch.height, column * patch.width
+
+            def store(block: Instr, count: int) -> None:
+                with (
+                    b.loop(0, b.min(patch.height, height - top)) as y,
+                    b.loop(0, b.min(patch.width, width - left)) as x,
+                ):
+                    total = b.load(result, (y * patch.width + x) * self.block, count)
+                    store_tile(b, self.job, [[*self.image, top + y, left + x, block * self.block]], [total])
+
+            for_blocks(b, self.channels, self.block, block, block + 1, store)
