@@ -20,6 +20,8 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="kernlet-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ["KERNLET_CACHE_DIR"] = folder.name
+    # Otherwise PoCL compiles each kernel a second time, at its first launch.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 
 
 @functools.cache

@@ -168,6 +168,7 @@ CASES = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:Mean of empty slice")
 @each(CASES)
 def test_case(case, device):
     check(case, device)
