@@ -31,8 +31,8 @@ def load(
 ) -> Program:
     """Compiles an ONNX or TFLite model, or finds it in the cache.
 
-    `shapes` pins the sizes of inputs, `outputs` names any tensors of the model as its results, and `signature`
-    picks one of a TFLite file's functions. `precision` may only be the model's own so far.
+    `shapes` pins the sizes of inputs, `outputs` names any tensors of the model as its results, and
+    `signature` picks one of a TFLite file's functions. `precision` may only be the model's own so far.
     """
     chosen, threads = registry.device(device), checked_threads(threads)
     options = (_checked_shapes(shapes), _checked_outputs(outputs), _checked_signature(signature))

@@ -394,6 +394,39 @@ class Fusion:
 
     _merge = _search = _scatter = _scan
 
+    # The nodes of `graph.loops`
+
+    def _entry(self, history: Term, position: Size) -> Term:
+        """The place of one step's state."""
+        assert history.view is not None
+        shape, strides, _ = history.view
+        return replace(history, view=Strided(shape[1:], strides[1:], position * strides[0]))
+
+    def _history(self, value: Value) -> Lazy:
+        place = self.new_place(Strided.dense(value.shape), value.dtype)
+        self._write(self._lazies[value.inputs[0]], self._entry(place, 0))
+        return Lazy(place, value.shape)
+
+    def _loop(self, value: Value) -> Lazy:
+        for source in value.inputs:
+            self.stored(source)
+        self._loop_start = len(self.jobs)
+        return Lazy(_size(0, (), value.dtype), ())
+
+    def _advance(self, value: Value) -> Lazy:
+        history, state = (self._lazies[source] for source in value.inputs)
+        place = self._entry(history.term, sizes.STEP + 1)
+        self._write(state, place)
+        return Lazy(place, value.shape)
+
+    def _loop_end(self, value: Value) -> Lazy:
+        count, body = value.inputs[0].attrs["count"], self.jobs[self._loop_start :]
+        self.jobs[self._loop_start :] = [replace(job, repeats=count) for job in body]
+        return self._lazies[value.inputs[0]]
+
+    def _filled(self, value: Value) -> Lazy:
+        return self._lazies[value.inputs[1]]
+
     def _packed_contract(self, value: Value) -> Lazy:
         x, weights, fill = value.inputs
         leading = value.shape[:-3]

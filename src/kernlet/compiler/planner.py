@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Collection
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kernlet.backends.device import ARENA, CONSTANTS, FIRST_OPERAND, Device
-from kernlet.compiler import integers, lower, requantize
+from kernlet.compiler import integers, lower, margins, narrowing, requantize, scales
 from kernlet.compiler.fuse import Fusion
 from kernlet.core import cache, debug, sizes
 from kernlet.core.sizes import Expr
@@ -28,7 +29,10 @@ Rule = Callable[[Value], Value | None]
 def passes(target: Target) -> dict[str, Rule]:
     """Rewrites that change speed, and results only by rounding. They run in this order."""
     return {
+        "narrowing": narrowing.move_through,
+        "margins": margins.merge_padding,
         "integer contractions": integers.to_integer_contraction,
+        "scales": scales.fold_into_weights,
         "native dots": integers.to_native_dots(target),
         "requantize": requantize.fold_into_quantize,
     }
@@ -65,7 +69,9 @@ def plan(
     temporaries: dict[Storage, Temporary] = {}
     positions: dict[Storage, int] = {}
     steps: list[Step] = []
-    for job, built in ((job, built) for job, kernels in scheduled for built in kernels if built.kernel.tasks != 0):
+    for job, built in (
+        (job, built) for job, kernels in scheduled for built in kernels if built.kernel.tasks != 0
+    ):
         buffers = []
         for storage in built.storages:
             if storage.slot == ARENA:
@@ -83,7 +89,12 @@ def plan(
                 number,
                 table.add(kernel.tasks),
                 kernel.group_size,
-                table.add(built.work), buffers, references, *map(table.add, lower.demands(job)))
+                table.add(built.work),
+                buffers,
+                references,
+                *map(table.add, lower.demands(job)),
+                None if job.repeats is None else table.add(job.repeats),
+            )
         )
 
     generated = time.perf_counter()
@@ -119,12 +130,24 @@ def plan(
             for condition, check in graph.checks.items()
         ],
         steps=steps,
-        temporaries=list(temporaries.values()),
+        temporaries=_kept_through_loops(list(temporaries.values()), steps),
         in_place=_in_place([job for job, _ in scheduled], len(graph.inputs), len(graph.outputs)),
         sizes=table.entries,
         code=code,
         constants=constants.joined(),
     )
+
+
+def _kept_through_loops(temporaries: list[Temporary], steps: list[Step]) -> list[Temporary]:
+    """What a loop's body reads from outside, its next step reads again."""
+    end = 0
+    for repeats, body in itertools.groupby(steps, lambda step: step.repeats):
+        start, end = end, end + len(list(body))
+        if repeats is not None:
+            temporaries = [
+                t._replace(last=end - 1) if t.first < start <= t.last < end else t for t in temporaries
+            ]
+    return temporaries
 
 
 class _Constants:

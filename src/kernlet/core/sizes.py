@@ -192,6 +192,7 @@ def symbol(name: str) -> Expr:
 
 
 THREADS = symbol(" threads")  # how many threads run the Program; the space keeps it apart from users' names
+STEP = symbol(" step")  # how many steps a loop has taken
 
 
 def bounds(size: Size) -> tuple[float, float]:

@@ -134,7 +134,7 @@ class Walk:
         raise NotImplementedError
 
     def stored_tensor(self, key: Key) -> Value | None:
-        """A tensor that no node computes, or None if it is refused. Raises ModelError if the file does not hold it."""
+        """A tensor that no node computes; None if it is refused, and ModelError if the file lacks it."""
         raise NotImplementedError
 
     def stand_in(self, key: Key) -> Value | None:

@@ -38,6 +38,12 @@ def known_numbers(value: Value) -> np.ndarray | None:
     return None if array is None or array.dtype == object else array
 
 
+def known_scalar(value: Value) -> Any:
+    """The number that a constant of one element holds, or None."""
+    numbers = known_numbers(value) if all(size == 1 for size in value.shape) else None
+    return None if numbers is None else numbers.item()
+
+
 def unrepeated(array: np.ndarray) -> np.ndarray:
     """The array with each axis of stride 0 cut to size 1."""
     return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,15 +24,21 @@ class Graph:
     inputs: dict[str, Value] = field(default_factory=dict)  # each size is an int or a bare symbol
     outputs: dict[str, Value] = field(default_factory=dict)
     checks: dict[Size, Check] = field(default_factory=dict)  # by the condition, tested for each new shape
+    shared: set[Value] = field(default_factory=set)  # see `is_shared`
 
     def rewritten(self, rule: Callable[[Value], Value | None]) -> Graph:
         """Replaces each value by what `rule` gives for it, if anything. The rule sees new inputs."""
         new: dict[Value, Value] = {}
-        for value in in_order(self.outputs.values()):
+        order = in_order(self.outputs.values())
+        uses = Counter([*self.outputs.values(), *(source for value in order for source in value.inputs)])
+        for value in order:
             rebuilt = value.with_inputs([new[source] for source in value.inputs])
             replacement = rule(rebuilt)
             new[value] = rebuilt if replacement is None else replacement
             assert new[value].dtype is value.dtype and new[value].rank == value.rank
+            if uses[value] > 1:
+                self.shared.add(new[value])
+        self.shared.clear()
         return replace(self, outputs={name: new[value] for name, value in self.outputs.items()})
 
 
@@ -75,6 +82,11 @@ def require(condition: Size | bool, message: str, *details: Any) -> None:
         name = _subject.get()
         check = Check("{}: " + message, (name, *details)) if name else Check(message, details)
         _graph.get().checks[condition] = check
+
+
+def is_shared(value: Value) -> bool:
+    """For a rule of `Graph.rewritten`: whether several nodes read the value, so that it must stay."""
+    return value in _graph.get().shared
 
 
 def is_tracing() -> bool:

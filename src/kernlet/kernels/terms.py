@@ -96,6 +96,7 @@ class Job:
     term: Term
     out: Term
     anchor: Any = field(default=None)  # Rows, a Contraction, or None
+    repeats: Size | None = None  # the number of steps of the loop whose body it is in
 
 
 def walk(*roots: Term) -> list[Term]:
@@ -187,7 +188,7 @@ def main_view(shape: Shape, *roots: Term) -> Strided:
 
     def weight(load: Term) -> int:
         return load.dtype.size * sizes.guess(
-            sizes.product(n for n, step in zip(shape, load.strides) if step != 0)
+            sizes.product(n for n, step in zip(shape, load.strides, strict=False) if step != 0)
         )
 
     largest = max(loads(*roots), key=weight, default=None)

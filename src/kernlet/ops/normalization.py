@@ -18,6 +18,8 @@ from kernlet.ops.reductions import Axes, average, moments
 from kernlet.ops.registry import operator
 from kernlet.ops.windows import channels_first
 
+_LARGEST_WINDOW = 1 << 15  # every position is visited, inside the tensor or not
+
 
 def _channel_axis(x: Value, layout: str) -> int:
     require(x.rank >= 2, "got the shape {}, expected at least a batch axis and a channel axis", x.shape)
@@ -49,7 +51,11 @@ def softmax(x: Value, axis: Axes = -1, *, beta: float = 1.0, quant: Quant | None
 def log_softmax(x: Value, axis: Axes = -1, *, beta: float = 1.0, quant: Quant | None = None) -> Value:
     """The logarithm of `softmax`, accurate where that is tiny."""
     shifted, axes = _below_peak(x, axis, beta)
-    return stored(shifted - p.apply("log", p.reduce("sum", p.apply("exp", shifted), axes)), tensor(x), quant)
+    # The peak adds exactly 1 to the sum. Kept apart, it does not swallow terms below the last digit.
+    is_peak = p.apply("equal", shifted, 0)
+    rest = p.reduce("sum", p.where(is_peak, 0, p.apply("exp", shifted)), axes)
+    other_peaks = p.reduce("sum", p.cast(is_peak, shifted.dtype), axes) - 1
+    return stored(shifted - p.apply("log1p", rest + other_peaks), tensor(x), quant)
 
 
 @operator()
@@ -72,6 +78,7 @@ def lrn(
     `scaled`, alpha is divided by the number of positions in a whole window.
     """
     numbers, size = real_floats(x), whole("size", size, least=1)
+    require(size <= _LARGEST_WINDOW, "got size={}, expected at most {}", size, _LARGEST_WINDOW)
     alpha, beta, bias = number("alpha", alpha), number("beta", beta), number("bias", bias)
     spatial = ("channels", "width", "plane").index(choice("over", over, ("channels", "width", "plane")))
     message = "got the shape {} for over={!r}, expected at least {} axes"

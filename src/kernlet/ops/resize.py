@@ -160,10 +160,10 @@ def _repeats(coordinates: str, rounding: str) -> bool:
     return "half_pixel" in coordinates and rounding.startswith("round")
 
 
-class _Filter(NamedTuple):
+class Filter(NamedTuple):
     cubic: float | None  # the coefficient; None for linear
-    antialias: bool
-    exclude_outside: bool
+    antialias: bool = False
+    exclude_outside: bool = False
 
     def weights(self, distance: Value) -> Value:
         if self.cubic is None:
@@ -249,7 +249,7 @@ def resize(
     for plan in plans:
         sources = plan.sources(coordinates)
         if mode != "nearest":
-            result = _Filter(cubic, antialias, exclude_outside).interpolate(result, plan, sources)
+            result = Filter(cubic, antialias, exclude_outside).interpolate(result, plan, sources)
         elif (factor := plan.whole_factor) is not None and _repeats(coordinates, rounding):
             result = repeat(result, factor, plan.axis)
         else:

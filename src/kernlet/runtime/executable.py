@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,9 @@ import numpy as np
 from kernlet.backends.device import ARENA, ArraySpec, Device, Launch, Runner, Schedule
 from kernlet.core import dtypes
 from kernlet.core.errors import ValidationError
-from kernlet.core.sizes import THREADS
+from kernlet.core.sizes import STEP, THREADS
 from kernlet.runtime import arena, size_table
-from kernlet.runtime.plan import Plan, Port
+from kernlet.runtime.plan import Plan, Port, Step
 
 _modules: weakref.WeakValueDictionary[tuple[Device, bytes], _Module] = weakref.WeakValueDictionary()
 
@@ -52,7 +53,7 @@ class Executable:
     def bind(self, symbols: Mapping[str, int]) -> Bound:
         """Compiles nothing."""
         plan = self.plan
-        sizes = size_table.evaluate(plan.sizes, {**symbols, str(THREADS): self.threads})
+        sizes = size_table.evaluate(plan.sizes, {**symbols, str(THREADS): self.threads, str(STEP): 0})
 
         def shown(detail: Any) -> Any:
             if isinstance(detail, list):
@@ -71,18 +72,21 @@ class Executable:
 
         inputs, results = list(map(spec, plan.inputs)), list(map(spec, plan.outputs))
         offsets, arena_bytes = arena.place(plan.temporaries, sizes)
-        steps = [step for step in plan.steps if sizes[step.tasks] > 0]
-        launches = [
-            Launch(
-                step.kernel,
-                sizes[step.tasks],
-                step.group_size,
-                sizes[step.work],
-                tuple([(slot, offsets[place] if slot == ARENA else place) for slot, place in step.buffers]),
-                tuple([sizes[size] for size in step.sizes]),
+        steps, launches = [], []
+        for step in _in_running_order(plan, sizes):
+            steps.append(step)
+            launches.append(
+                Launch(
+                    step.kernel,
+                    sizes[step.tasks],
+                    step.group_size,
+                    sizes[step.work],
+                    tuple(
+                        [(slot, offsets[place] if slot == ARENA else place) for slot, place in step.buffers]
+                    ),
+                    tuple([sizes[size] for size in step.sizes]),
+                )
             )
-            for step in steps
-        ]
         schedule = Schedule(launches, arena_bytes, nbytes(inputs), nbytes(results), self.threads)
         run = self.device.prepare(self.module, self.constants, schedule) if launches else _nothing
         shortcut = run.shortcut(inputs, results, plan.in_place) if hasattr(run, "shortcut") else None
@@ -93,6 +97,16 @@ class Executable:
             schedule,
             [(step.name, sizes[step.operations], sizes[step.traffic]) for step in steps],
         )
+
+
+def _in_running_order(plan: Plan, sizes: list[int]) -> Iterator[Step]:
+    """The steps that have work, with loops written out. While it yields one, `sizes` are those for it."""
+    for repeats, group in itertools.groupby(plan.steps, lambda step: step.repeats):
+        body = list(group)
+        varying = [] if repeats is None else size_table.depending_on(plan.sizes, str(STEP))
+        for number in range(1 if repeats is None else sizes[repeats]):
+            size_table.update(sizes, varying, {str(STEP): number})
+            yield from (step for step in body if sizes[step.tasks] > 0)
 
 
 def _nothing(operands: tuple[Any, ...]) -> None:

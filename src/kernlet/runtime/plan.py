@@ -37,6 +37,7 @@ class Step(NamedTuple):
     sizes: list[int]
     operations: int  # for profiles: the arithmetic and the bytes that its job cannot do without
     traffic: int
+    repeats: int | None  # neighbours that have a count are the body of a loop
 
 
 class Temporary(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kernlet.core.sizes import FUNCTIONS, Atom, Size
@@ -36,8 +36,25 @@ class SizeTable:
 
 
 def evaluate(entries: Sequence[Any], symbols: Mapping[str, int]) -> list[int]:
-    values: list[int] = []
-    for entry in entries:
+    values = [0] * len(entries)
+    update(values, enumerate(entries), symbols)
+    return values
+
+
+def depending_on(entries: Sequence[Any], symbol: str) -> list[tuple[int, Any]]:
+    """The entries that change with a symbol, with their positions."""
+    found: dict[int, Any] = {}
+    for position, entry in enumerate(entries):
+        read = entry[1:] if type(entry) is list else []
+        if read and entry[0] == "sum":
+            read = [factor for _, *factors in read for factor in factors]
+        if entry == symbol or any(source in found for source in read):
+            found[position] = entry
+    return list(found.items())
+
+
+def update(values: list[int], entries: Iterable[tuple[int, Any]], symbols: Mapping[str, int]) -> None:
+    for position, entry in entries:
         if type(entry) is not list:
             value = symbols[entry] if type(entry) is str else int(entry)
         elif entry[0] == "sum":
@@ -48,5 +65,4 @@ def evaluate(entries: Sequence[Any], symbols: Mapping[str, int]) -> list[int]:
                 value += product
         else:
             value = FUNCTIONS[entry[0]](values[entry[1]], values[entry[2]])
-        values.append(value)
-    return values
+        values[position] = value

@@ -74,6 +74,19 @@ def check_inputs(inputs: Sequence[Any], schema: defs.OpSchema) -> None:
             )
 
 
+def with_attributes_of(plain: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Declares that a converter's `**attributes` are the keyword-only parameters of another."""
+
+    def declare(converter: Callable[..., Any]) -> Callable[..., Any]:
+        own = [one for one in inspect.signature(converter).parameters.values() if one.kind != one.VAR_KEYWORD]
+        more = [one for one in inspect.signature(plain).parameters.values() if one.kind == one.KEYWORD_ONLY]
+        converter.__annotations__ = typing.get_type_hints(plain) | converter.__annotations__
+        converter.__dict__["__signature__"] = inspect.Signature([*own, *more])
+        return converter
+
+    return declare
+
+
 @functools.cache
 def _parameters(converter: Callable[..., Any]) -> dict[str, Any]:
     """Each parameter's annotation."""

@@ -15,7 +15,7 @@ from kernlet.graph import primitives as p
 from kernlet.graph.ratios import Ratio, ratios
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
-from kernlet.ops import accumulation, convolution, normalization, pooling, reductions, shapes
+from kernlet.ops import accumulation, convolution, normalization, pooling, reductions, sampling, shapes
 from kernlet.ops import resize as resizing
 from kernlet.ops.operands import axes_of, axis_of, real, wholes
 from kernlet.ops.windows import spans
@@ -211,10 +211,23 @@ def dropout(
     seed: int = 0,
     node: Context,
 ) -> list[Value]:
-    if training is not None and reading.scalar(training, "a training mode"):
-        if not isinstance(ratio, Value) or reading.scalar(ratio, "a ratio"):
-            raise UnsupportedError("random draws for training")
+    trains = training is not None and reading.scalar(training, "a training mode")
+    if trains and (not isinstance(ratio, Value) or reading.scalar(ratio, "a ratio")):
+        raise UnsupportedError("random draws for training")
     return [x, p.full(x.shape, 1, dt.bool_ if node.version >= 10 else x.dtype)]
+
+
+def grid_sample(
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: int,
+    mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"],
+    padding_mode: Literal["zeros", "border", "reflection"],
+) -> Value:
+    return sampling.grid_sample(
+        x, grid, mode=mode.removeprefix("bi"), padding=padding_mode, align_corners=bool(align_corners)
+    )
 
 
 def _scaled_by(x: Value, scales: Given, axes: Numbers) -> dict[str, Any]:

@@ -57,9 +57,9 @@ def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
 
 def cast(x: Value, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Value:
     """`saturate` and `round_mode` concern only the 8-bit floats, which are refused as types."""
-    if x.dtype.is_float and to in (dt.int32, dt.int64) and not x.is_constant:
-        if (fractions := ratios(x)) is not None:
-            return p.size_tensor(np.frompyfunc(Ratio.truncated, 1, 1)(fractions), to)
+    may_be_sizes = x.dtype.is_float and to in (dt.int32, dt.int64) and not x.is_constant
+    if may_be_sizes and (fractions := ratios(x)) is not None:
+        return p.size_tensor(np.frompyfunc(Ratio.truncated, 1, 1)(fractions), to)
     return p.cast(x, to)
 
 
@@ -96,7 +96,7 @@ def non_zero(x: Value) -> Value:
     if x.rank and (numbers := fold.known_numbers(x)) is not None:
         return p.constant(np.nonzero(numbers), dt.int64)
     source = x
-    while source.op in VIEWS or source.attrs.get("function") == "cast" and not source.is_constant:
+    while source.op in VIEWS or (source.attrs.get("function") == "cast" and not source.is_constant):
         source = source.inputs[0]
     if x.rank == 1 and (numbers := fold.known_numbers(source)) is not None and (numbers == 1).all():
         return shapes.expand_dims(ranges.arange(x.shape[0]))
@@ -156,7 +156,12 @@ def pad(
     require(len(amounts) == 2 * len(chosen), "got pads={}, expected two for each of {}", amounts, chosen)
     pairs = {axis: (amounts[i], amounts[i + len(chosen)]) for i, axis in enumerate(chosen)}
     fill = 0 if value is None or (isinstance(value, Value) and 0 in value.shape) else value
-    return padding.pad(x, [pairs.get(axis, (0, 0)) for axis in range(x.rank)], mode, fill)
+    margins = [pairs.get(axis, (0, 0)) for axis in range(x.rank)]
+    if mode != "constant":
+        return padding.pad(x, margins, mode)
+    # Cropping comes second, since it may reach into what the other end adds.
+    added = padding.pad(x, [[sizes.maximum(n, 0) for n in pair] for pair in margins], value=fill)
+    return padding.pad(added, [[sizes.minimum(n, 0) for n in pair] for pair in margins])
 
 
 def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
@@ -173,17 +178,6 @@ def scatter_elements(
 
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none") -> Value:
     return accumulation.scatter_nd(x, indices, updates, reduction)
-
-
-def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
-    return indexing.take_along_axis(x, reversed_steps(x, lengths, batch_axis, time_axis), time_axis)
-
-
-def reversed_steps(x: Value, lengths: Value, batch_axis: int, time_axis: int) -> Value:
-    step = p.iota(x.shape[time_axis], time_axis, x.rank)
-    along = [size if axis == batch_axis else 1 for axis, size in enumerate(x.shape)]
-    length = p.reshape(p.cast(lengths, dt.int32), along)
-    return p.where(step < length, length - 1 - step, step)
 
 
 def top_k(x: Value, k: Value | int, *, axis: int, largest: int = 1, sorted: int = 1) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from kernlet.core import sizes
 from kernlet.formats.onnx import arithmetic as maths
-from kernlet.formats.onnx import layers, movement, quantized
+from kernlet.formats.onnx import layers, movement, quantized, recurrent
 from kernlet.formats.onnx.movement import listed
 from kernlet.formats.onnx.tensors import Tensors
 from kernlet.graph import primitives as p
@@ -30,6 +30,7 @@ from kernlet.ops import (
     transcendental,
 )
 from kernlet.ops.einsum import einsum
+from kernlet.ops.recurrent import reverse_sequence
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     # Element by element
@@ -130,6 +131,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "GlobalAveragePool": pooling.global_avg_pool,
     "GlobalLpPool": lambda x, p: pooling.global_lp_pool(x, p),
     "GlobalMaxPool": pooling.global_max_pool,
+    "GridSample": layers.grid_sample,
+    "GRU": recurrent.gru,
     "GroupNormalization": layers.group_norm,
     "Hardmax": maths.over_axis(maths.hardmax),
     "InstanceNormalization": normalization.instance_norm,
@@ -138,10 +141,12 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "LpNormalization": maths.lp_normalize,
     "LpPool": layers.lp_pool,
     "LRN": normalization.lrn,
+    "LSTM": recurrent.lstm,
     "MatMul": products.matmul,
     "MaxPool": layers.max_pool,
     "MaxUnpool": layers.max_unpool,
     "Resize": layers.resize,
+    "RNN": recurrent.rnn,
     "Softmax": maths.over_axis(normalization.softmax),
     "Upsample": layers.upsample,
     # Making and moving
@@ -161,7 +166,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Pad": movement.pad,
     "Range": movement.arange,
     "Reshape": movement.reshape,
-    "ReverseSequence": movement.reverse_sequence,
+    "ReverseSequence": lambda x, n, *, time_axis, batch_axis: reverse_sequence(x, n, time_axis, batch_axis),
     "Scatter": movement.scatter_elements,
     "ScatterElements": movement.scatter_elements,
     "ScatterND": movement.scatter_nd,

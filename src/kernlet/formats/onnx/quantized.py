@@ -5,8 +5,6 @@ Scales and zero points are operands here, since they may be computed. The compil
 
 from __future__ import annotations
 
-import inspect
-import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +13,7 @@ from kernlet.core import sizes
 from kernlet.core.dtypes import DType
 from kernlet.core.errors import UnsupportedError
 from kernlet.formats.onnx import arithmetic, layers
+from kernlet.formats.onnx.binding import with_attributes_of
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
@@ -25,7 +24,7 @@ from kernlet.ops.windows import in_layout
 
 
 def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
-    """A scale or zero point for the tensor, each position on an axis or each block, to broadcast against x."""
+    """One for the tensor, for each position on an axis or for each block, shaped to broadcast against x."""
     if all(size == 1 for size in parameter.shape):
         return p.reshape(parameter, ())
     axis = axis_of(axis, x.rank)
@@ -96,24 +95,11 @@ def _steps(x: Value, zero_point: Value | None, axis: int) -> Value:
     return p.cast(x, dt.int16) - p.cast(_spread(zero_point, x, axis), dt.int16)
 
 
-def _with_attributes_of(plain: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Declares that a converter's `**attributes` are the keyword-only parameters of another."""
-
-    def declare(converter: Callable[..., Any]) -> Callable[..., Any]:
-        own = [one for one in inspect.signature(converter).parameters.values() if one.kind != one.VAR_KEYWORD]
-        more = [one for one in inspect.signature(plain).parameters.values() if one.kind == one.KEYWORD_ONLY]
-        converter.__annotations__ = typing.get_type_hints(plain) | converter.__annotations__
-        converter.__dict__["__signature__"] = inspect.Signature([*own, *more])
-        return converter
-
-    return declare
-
-
 def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
     return products.matmul(_steps(a, a_zero, -2), _steps(b, b_zero, -1))
 
 
-@_with_attributes_of(layers.conv)
+@with_attributes_of(layers.conv)
 def conv_integer(
     x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Any
 ) -> Value:
@@ -126,7 +112,7 @@ def matmul(*inputs: Value) -> Value:
     return quantize(product, scale, zero_point, axis=-2)
 
 
-@_with_attributes_of(layers.conv)
+@with_attributes_of(layers.conv)
 def conv(*inputs: Value, **attributes: Any) -> Value:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero_point, *bias = inputs
     addend = [_real(one, x_scale * w_scale, None, 0) for one in bias]
@@ -153,7 +139,7 @@ def binary(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
 
 
 def unary(function: Callable[..., Value]) -> Callable[..., Value]:
-    @_with_attributes_of(function)
+    @with_attributes_of(function)
     def convert(x: Value, scale: Value, zero_point: Value | None, *result: Value, **attributes: Any) -> Value:
         return _stored_like(function(_real(x, scale, zero_point), **attributes), x, *result)
 
@@ -161,7 +147,7 @@ def unary(function: Callable[..., Value]) -> Callable[..., Value]:
 
 
 def pool(function: Callable[..., Value]) -> Callable[..., Value]:
-    @_with_attributes_of(function)
+    @with_attributes_of(function)
     def convert(x: Value, *parameters: Value, channels_last: int = 0, **attributes: Any) -> Value:
         result = unary(function)(in_layout(x, "NCHW") if channels_last else x, *parameters, **attributes)
         return to_channels_last(result, "NCHW") if channels_last else result

@@ -49,7 +49,7 @@ def _parsed(data: bytes | memoryview) -> onnx.ModelProto:
         proto.Clear()
     if not proto.HasField("graph") or not proto.opset_import:
         raise ModelError(
-            f"got {len(data)} bytes that start with {bytes(data[:8])!r}, expected a whole ONNX or TFLite model"
+            f"got {len(data)} bytes starting with {bytes(data[:8])!r}, expected a whole ONNX or TFLite model"
         )
     return proto
 

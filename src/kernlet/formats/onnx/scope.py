@@ -74,7 +74,7 @@ def _captured(graph: GraphProto) -> Iterator[str]:
 
 
 def _sorted(nodes: list[Node]) -> list[Node]:
-    """Nodes after their sources, in the file's order where that allows. Some tools append nodes at the end."""
+    """Nodes after their sources, else in the file's order. Converters append nodes out of order."""
     makers: dict[Key, int] = {}
     for position, node in enumerate(nodes):
         for name in filter(None, node.outputs):
@@ -266,7 +266,8 @@ class Scope(reading.Walk):
                 first, second = map(results, branches)
             if first is None or second is None:
                 return None
-            if both.checks or [x.shape for x in first] != [x.shape for x in second]:
+            shapes = [[getattr(x, "shape", None) for x in results] for results in (first, second)]
+            if both.checks or shapes[0] != shapes[1] or None in shapes[0]:
                 raise UnsupportedError(
                     "branches of different shapes under a condition known only at run time"
                 )

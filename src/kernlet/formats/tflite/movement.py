@@ -14,7 +14,7 @@ from kernlet.formats.tflite.tensors import vector
 from kernlet.graph import fold
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
-from kernlet.ops import indexing, padding, ranges, shapes
+from kernlet.ops import indexing, padding, ranges, recurrent, shapes
 
 
 def concatenation(op: Operation, *parts: Value) -> Value:
@@ -122,10 +122,7 @@ def broadcast_args(op: Operation, a: Value, b: Value) -> Value:
 
 def reverse_sequence(op: Operation, x: Value, lengths: Value) -> Value:
     options = op.options(tflite.ReverseSequenceOptions)
-    axis, batch_axis = options.SeqDim(), options.BatchDim()
-    ends = p.reshape(p.cast(lengths, dt.int32), [n if i == batch_axis else 1 for i, n in enumerate(x.shape)])
-    position = p.iota(x.shape[axis], axis, x.rank)
-    return indexing.take_along_axis(x, p.where(position < ends, ends - 1 - position, position), axis)
+    return recurrent.reverse_sequence(x, lengths, options.SeqDim(), options.BatchDim())
 
 
 def dynamic_update_slice(op: Operation, x: Value, update: Value, starts: Value) -> Value:
