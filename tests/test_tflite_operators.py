@@ -119,6 +119,9 @@ case(
     "FullyConnected",
     asymmetricQuantizeInputs=True,
 )
+mislabelled = fixed(integers("int8", 5, 4).view(np.uint8), 0.01)
+case("FULLY_CONNECTED int8 labelled uint8", [image, mislabelled, None], None, "FullyConnected")
+case("EMBEDDING_LOOKUP int8 labelled uint8", [fed(np.int32([3, 0])), mislabelled], result())
 packed = fixed(integers("int8", 6, 10), 0.1, dtype="int4", shape=(6, 20))
 case("FULLY_CONNECTED 4 bits", [int8(3, 20), packed, None], result("int8", 0.2), "FullyConnected")
 case(

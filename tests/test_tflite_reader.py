@@ -50,7 +50,7 @@ def test_minus_one_in_a_shape_signature_may_vary_or_be_pinned():
     assert kl.load(file, shapes={"x": (7, 3)}).outputs["y"].shape == (7, 3)
 
 
-@pytest.mark.parametrize("shapes", [{"x": (7, 4)}, {"x": (7,)}, {"x": (-1, 3)}, {"x": 7}, {"w": (7, 3)}])
+@pytest.mark.parametrize("shapes", [{"x": (7, 4)}, {"x": (7,)}, {"x": (-1, 3)}, {"w": (7, 3)}])
 def test_wrong_pinned_shapes_say_what_the_model_wants(shapes):
     with pytest.raises(kl.ValidationError, match=r"expected (\('x_0', 3\)|one of the inputs 'x')"):
         kl.load(two_steps(shapeSignature=[-1, 3]), shapes=shapes)

@@ -143,7 +143,7 @@ def concat(tensors: Sequence[Value], axis: int | None = 0, *, quant: Quant | Non
         parts, axis = [flatten(part) for part in parts], 0
     first, axis = parts[0], axis_of(axis, parts[0].rank)
     quant = quant or first.quant
-    if quant is not None and quant.axis is not None:
+    if isinstance(quant, Quant) and quant.axis is not None:
         return stored(p.concat([real(part) for part in parts], axis), first, quant)
     parts = [part if part.quant == quant else stored(real(part), first, quant) for part in parts]
     return p.with_quant(p.concat(parts, axis), quant)

@@ -33,6 +33,13 @@ def _is_dynamic_range(x: Value, weight: Value, output_axis: int) -> bool:
     return not any(zero_points) and shapes.channel_axis(weight) in (None, output_axis)
 
 
+def _signed(weight: Value) -> Value:
+    """Early converters labelled the int8 weights of float layers as uint8, and LiteRT still reads them so."""
+    if weight.dtype is not dt.uint8 or weight.quant is None or weight.quant.zero_point != 0:
+        return weight
+    return p.with_quant(p.cast(weight, dt.int8), weight.quant)
+
+
 def _quantized_by_range(x: Value, axes: Sequence[int], asymmetric: bool) -> tuple[Value, Value, Value]:
     """x in int8, with the scale and zero point that span its range over `axes`."""
     if asymmetric:
@@ -49,6 +56,7 @@ def _convolved(
     convolve: Callable[[Value, Value], Value], x: Value, weight: Value, asymmetric: bool = True
 ) -> Value:
     """The real sums of a convolution, in any of TFLite's number formats. Each image has its own range."""
+    weight = weight if x.quant else _signed(weight)
     if not (weight.quant and _is_dynamic_range(x, weight, 0)):
         return convolve(real(x), real_floats(weight, "weights"))
     stored, scale, zero = _quantized_by_range(x, range(1, x.rank), asymmetric)
@@ -59,6 +67,7 @@ def _convolved(
 
 def _multiplied(x: Value, weight: Value, asymmetric: bool) -> Value:
     """Likewise of a matrix product, where each row has its own range."""
+    weight = weight if x.quant else _signed(weight)
     if not (weight.quant and _is_dynamic_range(x, weight, weight.rank - 1)):
         return products.matmul(real(x), real_floats(weight, "weights"))
     stored, scale, zero = _quantized_by_range(x, [x.rank - 1], asymmetric)
@@ -180,6 +189,7 @@ def batch_matmul(op: Operation, a: Value, b: Value) -> Value:
 
 def embedding_lookup(op: Operation, indices: Value, table: Value) -> Value:
     """Only the rows that are read are dequantized."""
+    table = _signed(table) if op.outputs[0].dtype.is_float else table
     rows = indexing.take(p.with_quant(table, None), indices, 0)
     if table.quant is None or not op.outputs[0].dtype.is_float:
         return rows
