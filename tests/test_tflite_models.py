@@ -21,8 +21,10 @@ CLASSES = {
     "dragonfly.bmp": 320,
     "grace_hopper.bmp": 653,
 }
-# LiteRT's own sets of kernels differ by up to 7 steps on these models.
 WHOLE_MODEL_STEPS = 8
+# These differ from one another by up to 20 steps (200, 180 and 186 for MobileNetV2 on grace_hopper.bmp), so
+# no result is close to all of them. Ours must be close to one.
+KERNEL_SETS = ("AUTO", "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "BUILTIN_REF")
 
 
 def photograph(name, side):
@@ -42,11 +44,15 @@ def file(name):
 
 
 def assert_as_litert(model, name, x):
-    actual, (expected,) = model(x), run_in_litert(file(name), [x], "AUTO")
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    allowed = 1e-4 * np.abs(expected).max() if actual.dtype.kind == "f" else WHOLE_MODEL_STEPS
-    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=allowed)
-    return actual, expected
+    actual, distances = model(x), {}
+    for kernels in KERNEL_SETS:
+        (expected,) = run_in_litert(file(name), [x], kernels)
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        allowed = 1e-4 * np.abs(expected).max() if actual.dtype.kind == "f" else WHOLE_MODEL_STEPS
+        distances[kernels] = np.abs(actual.astype(np.float64) - expected).max()
+        if distances[kernels] <= allowed:
+            return actual, expected
+    pytest.fail(f"{name} differs from LiteRT by {distances}, which is more than {allowed}")
 
 
 @pytest.mark.parametrize("name", ["tf2_mobilenet_v2_1.0_224_ptq", "mobilenet_v2_1.0_224_quant"])
