@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kernlet.backends.device import ARENA, CONSTANTS, FIRST_OPERAND, Device
-from kernlet.compiler import integers, lower, margins, narrowing, requantize, scales
+from kernlet.compiler import integers, lower, margins, narrowing, relax, requantize, scales
 from kernlet.compiler.fuse import Fusion
 from kernlet.core import cache, debug, sizes
 from kernlet.core.sizes import Expr
@@ -35,6 +35,7 @@ def passes(target: Target) -> dict[str, Rule]:
         "scales": scales.fold_into_weights,
         "native dots": integers.to_native_dots(target),
         "requantize": requantize.fold_into_quantize,
+        "cheaper arithmetic": relax.after_contractions(),
     }
 
 

@@ -86,6 +86,7 @@ FUNCTIONS: dict[str, Function] = {
     "exp": Function(np.exp, cost=14),
     "log": Function(np.log, cost=20),
     "expm1": Function(np.expm1, cost=24),
+    "log2": Function(np.log2, cost=20),
     "log1p": Function(np.log1p, cost=24),
     "power": Function(_power, cost=90),  # integers wrap, and a negative power truncates
     # Faster and less exact, for a base that is normal and positive, infinite or NaN, and an exponent not 0.
@@ -93,6 +94,9 @@ FUNCTIONS: dict[str, Function] = {
     "sin": Function(np.sin, cost=100),
     "cos": Function(np.cos, cost=100),
     "atan2": Function(np.arctan2, cost=35),
+    # float32 only, and good to about 1e-6.
+    "rough_erf": Function(np.vectorize(math.erf, otypes=[np.float64]), cost=17),
+    "rough_one_plus_exp": Function(lambda a: 1 + np.exp(a), cost=13),
     "copysign": Function(np.copysign),
     # Of int64s, (high * 2^32 + low) over a count, as a float64 even on a target without that arithmetic.
     "ratio": Function(lambda high, low, count: (high * 2.0**32 + low) / count, cost=10),

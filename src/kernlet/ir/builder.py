@@ -43,6 +43,13 @@ def number(value: Operand | None) -> Any:
     return None if isinstance(value, Expr) else value
 
 
+def without_offset(index: Instr) -> tuple[Instr, int]:
+    """An index as another plus a constant."""
+    if index.op == "add" and (offset := number(index.args[1])) is not None:
+        return index.args[0], offset
+    return index, 0
+
+
 def _in_type(value: Any, dtype: dt.DType) -> Any:
     if dtype.is_float:
         with np.errstate(over="ignore"):
@@ -238,6 +245,12 @@ class Builder:
         self.kernel.arrays.append(Buffer(dtype, space, length))
         return self.kernel.arrays[-1]
 
+    def rebased(self, buffer: Buffer, index: Operand) -> Buffer:
+        """For reading on a CPU: the buffer from an index on, with its address in a register of its own."""
+        view = Buffer(buffer.dtype, buffer.space)
+        self.emit("rebase", buffer.dtype, 1, (self.value(index),), (buffer, view))
+        return view
+
     def load(
         self,
         buffer: Buffer,
@@ -334,14 +347,12 @@ class Builder:
 
     def unravel(self, flat: Instr, extents: Sequence[Operand]) -> list[Instr]:
         """The coordinates of a row-major position."""
-        coordinates = []
-        for extent in reversed(extents[1:]):
-            rest = flat // extent
-            coordinates.append(self.value(0) if number(extent) == 1 else flat - rest * extent)
-            flat = rest
-        if extents:
-            coordinates.append(self.value(0) if number(extents[0]) == 1 else flat)
-        return coordinates[::-1]
+        coordinates = [self.value(0)] * len(extents)
+        moving = [axis for axis, extent in enumerate(extents) if number(extent) != 1]
+        for axis in reversed(moving):
+            rest = self.value(0) if axis == moving[0] else flat // extents[axis]
+            coordinates[axis], flat = flat - rest * extents[axis], rest
+        return coordinates
 
 
 def _lanes_of(constant: Instr) -> tuple[Any, ...]:

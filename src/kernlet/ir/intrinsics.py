@@ -42,6 +42,16 @@ def shift_pair(low: Instr, high: Instr, count: Instr) -> Instr:
     return low >> count | (high << 1) << (31 - count)
 
 
+def settled(x: Instr) -> Instr:
+    """x, computed before any later load. Else a compiler may hoist so many loads that its registers spill."""
+    b = x.builder
+    return (
+        b.emit("settled", x.dtype, x.lanes, (x,))
+        if "settled" in b.target.intrinsics and x.dtype.size == 4
+        else x
+    )
+
+
 def is_nan(x: Instr) -> Instr:
     if (native := _native("is_nan", dt.bool_, x)) is not None:
         return native

@@ -25,6 +25,7 @@ instruction have the same lanes, and the same type unless noted.
 | load | index[, mask] | Access | consecutive lanes, or a gather if the index is a vector. Masked-off lanes read 0 |
 | store | index, value[, mask] | Access | likewise |
 | prefetch | index, cache level | Access | a hint; any index is safe |
+| rebase | index | two Buffers | CPU only: the second is the first from that index on |
 | var | initial value | | declares a mutable variable |
 | get, set | var[, value] | | |
 | loop | start, stop, step | | runs `body`; the Instr is the counter; the step is positive |

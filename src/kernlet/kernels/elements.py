@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernlet.core import dtypes as dt
-from kernlet.ir import intrinsics, math
+from kernlet.ir import intrinsics, math, rough
 from kernlet.ir.builder import Builder, number
 from kernlet.ir.nodes import Instr
 
@@ -175,12 +175,15 @@ _FUNCTIONS: dict[str, Callable[..., Instr]] = {
     "exp": math.exp,
     "log": math.log,
     "expm1": math.expm1,
+    "log2": math.log2,
     "log1p": math.log1p,
     "power": math.power,
     "positive_power": math.positive_power,
     "sin": math.sin,
     "cos": math.cos,
     "atan2": math.atan2,
+    "rough_erf": rough.erf,
+    "rough_one_plus_exp": rough.one_plus_exp,
     "copysign": math.copysign,
     "ratio": _ratio,
     "tanh": math.tanh,

@@ -33,6 +33,9 @@ def intrinsics(features: Collection[str]) -> dict[str, Callable[..., Typed]]:
         if "i8mm" in features:
             table["dot_uint8_int8"] = _by_register(partial(_arm_dot, "usdot.v4i32.v16i8", "i8", 16))
         return table
+    table["settled"] = _by_register(
+        lambda out, x: out.assign(x.type, f'call {x.type} asm sideeffect "", "=v,0"({x})')
+    )
     table["round_to_int"] = _by_register(_x86_round)
     table["narrow_saturating"] = _x86_narrow
     table["dot_int16_int16"] = _by_register(_x86_pair_dot)

@@ -257,6 +257,12 @@ class Printer:
         buffer = instr.attr.buffer
         return self._offset(self._pointers[buffer], _element(buffer.dtype), index)
 
+    def _print_rebase(self, instr: Instr, index: Typed) -> None:
+        buffer, view = instr.attr
+        address = self._offset(self._pointers[buffer], _element(buffer.dtype), index)
+        # Hidden from strength reduction, which would add the index again at every use.
+        self._pointers[view] = self.assign(_POINTER, f'call ptr asm "", "=r,0"({address})')
+
     def _print_prefetch(self, instr: Instr, index: Typed, level: Typed) -> Typed:
         locality = f"i32 {4 - int(level.name)}"
         return self.call(None, "llvm.prefetch.p0", self._address(instr, index), "i32 0", locality, "i32 1")

@@ -18,6 +18,7 @@ from kernlet.core import sizes
 from kernlet.core.sizes import THREADS, Size
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
+from kernlet.ir.intrinsics import settled
 from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.target import Target
 from kernlet.kernels import terms
@@ -258,7 +259,7 @@ class _Nest:
                         position = self._ring_at(line, column * spec.strides[1] + offset)
                         if position not in loaded:
                             loaded[position] = b.load(self.ring, position, lanes)
-                        total.set(words.multiply_add(total.get(), loaded[position], w))
+                        total.set(settled(words.multiply_add(total.get(), loaded[position], w)))
 
             if spec.taps[0] * self.row_words <= _MOST_UNROLLED_TAPS:
                 for tap_row in range(spec.taps[0]):

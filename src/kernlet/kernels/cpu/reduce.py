@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.sizes import THREADS, Size
+from kernlet.graph.functions import FUNCTIONS
 from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.target import Target
 from kernlet.kernels import normalize, terms
@@ -60,6 +61,13 @@ class _Nest:
             )
             if sizes.at_most(length, 2 * _SHARE_ELEMENTS - 1):
                 self.shares = 1
+        # A costly element that the result needs again, as softmax does, waits in the result's memory.
+        body = reduction.folds[-1].args[0]
+        is_needed = any(body in term.args for term in terms.walk(self.job.term) if term.op == "apply")
+        fits = reduction.spreads and reduction.along_reduced and body.dtype is self.job.out.dtype
+        self.kept_body = (
+            body if is_needed and fits and body.op == "apply" and FUNCTIONS[body.attr].cost > 8 else None
+        )
         self.partials = Partials(reduction, self.shares)
 
     def build(self) -> Built:
@@ -122,9 +130,14 @@ class _Nest:
             with b.loop(0, sizes.product(self.reduced[:-1])) as line:
                 outer = b.unravel(line, self.reduced[:-1])
                 width = lanes_for(b.target, job.term, job.out)
-                sweep(
-                    b, self.reduced[-1], width, lambda i, *rest: along([*outer, i], *rest), job.term, job.out
-                )
+
+                def at(i: Instr, lanes: int, mask: Instr | None) -> Point:
+                    point = along([*outer, i], lanes, mask)
+                    if self.kept_body:
+                        point.values[self.kept_body] = point.evaluate(job.out)
+                    return point
+
+                sweep(b, self.reduced[-1], width, at, job.term, job.out)
         else:
             with b.loop(0, sizes.product(self.reduced)) as position:
                 store(across(b.unravel(position, self.reduced)))
@@ -163,7 +176,10 @@ class _Nest:
                 def position() -> Instr:
                     return (number * length + i).cast(dt.int32) + b.iota(lanes, dt.int32)
 
-                value = at([*outer, i], lanes, mask).vector(body)
+                point = at([*outer, i], lanes, mask)
+                value = point.vector(body)
+                if body is self.kept_body:
+                    point.store(self.job.out, value)
                 return reducer.element(value, position, mask if counted is None else counted)
 
             return self._line(reducer, element, start, stop)

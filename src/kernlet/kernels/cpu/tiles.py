@@ -8,7 +8,8 @@ from typing import NamedTuple
 from kernlet.core import sizes
 from kernlet.core.sizes import Size
 from kernlet.graph.value import Value
-from kernlet.ir.builder import Builder
+from kernlet.ir.builder import Builder, without_offset
+from kernlet.ir.intrinsics import settled
 from kernlet.ir.nodes import Buffer, Instr, Operand
 from kernlet.ir.target import Target
 from kernlet.kernels.words import Words, permute_last, split_axis
@@ -106,21 +107,27 @@ class Multiplier(NamedTuple):
         unroll = 1
         if isinstance(self.run_words, int) and self.run_words:
             unroll = self.run_words if self.run_words <= 5 else 2 - self.run_words % 2
-        with b.loop(0, self.runs) as run, b.loop(0, self.run_words, unroll) as first:
-            if ahead is not None:
-                b.prefetch(
-                    self.weights, ahead[0] + run * self.run_words * ahead[1] + first * ahead[1], level=2
-                )
-            for word in (first + i for i in range(unroll)):
-                at = panel + run * (self.run_words * self.step_elements) + word * self.step_elements
-                columns = [
-                    b.load(self.weights, at + vector * self.panel_elements, lanes, dtype=words.dtype)
-                    for vector in range(vectors)
-                ]
-                for start, row in zip(starts, totals, strict=True):
-                    x = b.load(self.x, start + self.run_offset(run) + word * words.depth, dtype=words.dtype)
-                    for total, column in zip(row, columns, strict=True):
-                        total.set(words.multiply_add(total.get(), x, column))
+        fetched = None if ahead is None else b.var(ahead[0])
+        with b.loop(0, self.runs) as run:
+            places = [without_offset(start + self.run_offset(run)) for start in starts]
+            rows = {start: b.rebased(self.x, start) for start in dict(places)}
+            first_panel = panel + run * (self.run_words * self.step_elements)
+            panels = [without_offset(first_panel + vector * self.panel_elements) for vector in range(vectors)]
+            weights = {start: b.rebased(self.weights, start) for start in dict(panels)}
+            with b.loop(0, self.run_words, unroll) as first:
+                if fetched is not None and ahead is not None:
+                    b.prefetch(self.weights, fetched.get(), level=2)
+                    fetched.set(fetched.get() + b.value(ahead[1]) * unroll)
+                for word in (first + i for i in range(unroll)):
+                    at = word * self.step_elements
+                    columns = [
+                        b.load(weights[start], at + shift, lanes, dtype=words.dtype)
+                        for start, shift in panels
+                    ]
+                    for (start, shift), row in zip(places, totals, strict=True):
+                        x = b.load(rows[start], word * words.depth + shift, dtype=words.dtype)
+                        for total, column in zip(row, columns, strict=True):
+                            total.set(settled(words.multiply_add(total.get(), x, column)))
         return [b.join([total.get() for total in row]) for row in totals]
 
     def prefetch_plan(

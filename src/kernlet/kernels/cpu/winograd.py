@@ -31,6 +31,7 @@ _WORDS = Words(dt.float32, dt.float32)
 # The polynomials are evaluated at 0, at plus and minus these, and at infinity. The usual 1 and 2 lose three
 # times the accuracy.
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+_FEWEST_CHANNELS = 12  # with fewer, the transforms outweigh what they save
 _BYTES_PER_CYCLE = 6  # that one core draws from memory while the others do too
 _TRANSFORM_CYCLES = 3.5  # for each vector of a transformed patch, on the way in or out
 
@@ -54,6 +55,8 @@ def choose_patch(node: Value, target: Target) -> Patch | None:
         return None
     lanes = lanes_of(_WORDS, target)
     height, width, depth, channels = map(sizes.guess, (*node.shape[-3:-1], *w.shape[-2:]))
+    if min(depth, channels) < _FEWEST_CHANNELS:
+        return None
     inputs, outputs = -(-depth // lanes), -(-channels // lanes)
 
     def cycles(patch: Patch | None) -> float:

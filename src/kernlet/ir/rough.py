@@ -1,0 +1,59 @@
+"""Shorter forms of the float32 functions in activations, good to about a millionth of 1."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from kernlet.core import dtypes as dt
+from kernlet.ir import series
+from kernlet.ir.nodes import Instr
+
+_ERF_REACH = 3.84  # from here on erf rounds to 1
+
+
+def _polynomial(x: Instr, coefficients: Sequence[float]) -> Instr:
+    result = x.builder.const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = x.builder.fma(result, x, coefficient)
+    return result
+
+
+def one_plus_exp(x: Instr) -> Instr:
+    b = x.builder
+    exponent = b.clamp(x * math.log2(math.e), -100, 128)
+    if b.target.work_groups:  # a shader compiler may cancel what is added and subtracted again
+        whole = b.unary("rint", exponent)
+        biased = whole.cast(dt.int32) + 127
+    else:
+        rounder = 1.5 * 2**23 + 127  # adding it leaves the biased exponent in the lowest bits
+        whole, biased = (exponent + rounder) - rounder, (exponent + rounder).bitcast(dt.int32)
+    fraction = _polynomial(exponent - whole, (1, *series.fit(series.EXP2, 4)))
+    return b.fma(fraction, (biased << 23).bitcast(dt.float32), 1)
+
+
+@functools.cache
+def _erf_quotient() -> tuple[list[float], list[float]]:
+    """P and Q of erf(x) = x P(x^2) / Q(x^2), by least squares, weighted again and again towards the worst errors."""
+    x = _ERF_REACH * np.sin(np.linspace(0.01, math.pi / 2, 200))
+    y, powers = np.vectorize(math.erf)(x), np.vander((x / _ERF_REACH) ** 2, 6, increasing=True)
+    terms = np.hstack([x[:, None] * powers, -y[:, None] * powers[:, 1:]])
+    divisor, emphasis = np.ones_like(x), np.ones_like(x)
+    for _ in range(20):
+        weights = np.sqrt(emphasis) / divisor / y
+        solution = np.linalg.lstsq(terms * weights[:, None], y * weights)[0]
+        above, below = solution[:6], np.append(1, solution[6:])
+        divisor = powers @ below
+        emphasis *= np.abs(x * (powers @ above) / divisor / y - 1) + 1e-9
+        emphasis /= emphasis.max()
+    scales = _ERF_REACH ** (-2.0 * np.arange(6))
+    return (above * scales).tolist(), (below * scales).tolist()
+
+
+def erf(x: Instr) -> Instr:
+    x = x.builder.clamp(x, -_ERF_REACH, _ERF_REACH)
+    above, below = (_polynomial(x * x, coefficients) for coefficients in _erf_quotient())
+    return x * above / below
