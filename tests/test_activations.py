@@ -154,6 +154,18 @@ def test_case(case, device):
     check(case, device)
 
 
+def test_new_parameters_compile_nothing(device, compilations):
+    def run(step):
+        x = kl.lrn(kl.tensor(floats(2, 5), device), alpha=step, beta=step, bias=step)
+        kl.add(x, step, activation=kl.Activation("clip", low=-step, high=step))
+        kl.leaky_relu(x, step)
+
+    run(0.3)
+    compilations.clear()
+    run(0.7)
+    assert compilations == []
+
+
 def test_an_activation_is_a_value():
     clip = kl.Activation("clip", low=0, high=6)
     assert len({clip, kl.Activation("bounded_relu"), kl.Activation("LU_BOUNDED_RELU", a=6.0, b=0.0)}) == 1

@@ -21,6 +21,11 @@ CASES = [
     like_numpy(
         "kinds of integer", "isnan isfinite signbit logical_not bitwise_invert", [np.int32([-4, 0, 4])]
     ),
+    like_numpy(
+        "uint64 and int64",
+        COMPARISONS,
+        [np.uint64([2**62 + 1, 2**64 - 1, 2**63, 0, 7]), np.int64([2**62, -1, -2, 1, 7])],
+    ),
     Case(
         "numbers outside the type",
         lambda x: (kl.less(x, 300), kl.greater(x, -1), kl.equal(x, 256)),

@@ -57,7 +57,7 @@ def dtype(request):
 
 @pytest.mark.parametrize(
     ("name", "ulps"),
-    [("exp", 1.5), ("expm1", 2), ("log", 2), ("log1p", 3), ("tanh", 3), ("sin", 3), ("cos", 3)],
+    [("exp", 1.5), ("expm1", 2), ("log", 2), ("log2", 3), ("log1p", 3), ("tanh", 3), ("sin", 3), ("cos", 3)],
 )
 def test_functions_of_one_number(device, dtype, name, ulps):
     assert_within(ulps, device, getattr(ir_math, name), getattr(np, name), samples(dtype, 0))

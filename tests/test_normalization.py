@@ -195,6 +195,7 @@ def test_case(case, device):
             IMAGES[:1],
             "got over='height', expected one of 'channels', 'width'",
         ),
+        (partial(kl.lrn, size=10**12), IMAGES[:1], "got size=1000000000000, expected at most 32768"),
         (partial(kl.lrn, layout="CHWN"), IMAGES[:1], "got layout='CHWN'"),
         (partial(kl.lrn, beta=None), IMAGES[:1], "got beta=None, expected a number"),
         (partial(kl.lrn, over="plane"), [floats(1, 2, 3)], "for over='plane', expected at least 4 axes"),

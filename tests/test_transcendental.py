@@ -43,6 +43,7 @@ CASES = [
     case("logaddexp", "float32", 4e-7, *(side.astype("float32") * 3 for side in PAIRS)),
     case("exp atan", "float16", 1e-3, floats(33, dtype="float16", low=-9, high=9)),
     case("log sqrt", "float32", 3e-7, np.int16([1, 2, 30000])),
+    Case("powers of two", kl.log2, [2 ** np.arange(-126, 128, dtype="f4")], np.arange(-126, 128, dtype="f4")),
     Case(
         "quantized",
         lambda x: kl.exp(x, quant=kl.Quant(0.05)),

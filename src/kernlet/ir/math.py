@@ -164,15 +164,21 @@ def _log_parts(x: Instr) -> tuple[Instr, Instr]:
     return b.select(subnormal, e - form.fraction, e), f
 
 
-def _log_from_parts(x: Instr, e: Instr, f: Instr) -> Instr:
+def _log_from_parts(x: Instr, e: Instr, f: Instr, *, binary: bool = False) -> Instr:
     b = x.builder
-    result = b.fma(e, math.log(2), b.fma(f * f, _polynomial(f, series.LOG, 7, 20), f))
+    rest = b.fma(f * f, _polynomial(f, series.LOG, 7, 20), f)
+    result = b.fma(rest, math.log2(math.e), e) if binary else b.fma(e, math.log(2), rest)
     result = b.select(_is_finite(x), result, x)
     return b.select(x < 0, math.nan, b.select(x.eq(0), -math.inf, result))
 
 
 def log(x: Instr) -> Instr:
     return _log_from_parts(x, *_log_parts(x))
+
+
+def log2(x: Instr) -> Instr:
+    """Exact for powers of two."""
+    return _log_from_parts(x, *_log_parts(x), binary=True)
 
 
 def log1p(x: Instr) -> Instr:
@@ -191,6 +197,9 @@ def positive_power(x: Instr, y: Instr) -> Instr:
     float32's range, and there are no subnormal results.
     """
     b, bias = x.builder, _FORMATS[x.dtype].bias
+    if x.dtype is dt.float32 and "positive_power" in b.target.intrinsics:
+        x, y = b.unify(x, y)
+        return b.pure("positive_power", x.dtype, x.lanes, (x, y))
     e, f = _normal_log_parts(x)
     log2 = b.select(x < math.inf, b.fma(f, _polynomial(f, series.LOG2, 7, 20), e), x)
     exponent = b.clamp(log2 * y, -bias, bias + 1)

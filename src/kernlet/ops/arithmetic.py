@@ -15,8 +15,8 @@ from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
 from kernlet.ops.activations import Activation, activate
 from kernlet.ops.casts import saturates, saturating_cast
-from kernlet.ops.operands import Operand, tensor
-from kernlet.ops.promotion import Result, as_numbers, elementwise, promote, result_of
+from kernlet.ops.operands import Operand, Result, tensor
+from kernlet.ops.promotion import as_numbers, elementwise, promote, result_of
 from kernlet.ops.registry import operator
 
 

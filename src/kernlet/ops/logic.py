@@ -11,7 +11,7 @@ from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
 from kernlet.ops.operands import Operand, real, tensor
-from kernlet.ops.promotion import Result, as_numbers, elementwise, result_of
+from kernlet.ops.promotion import as_numbers, elementwise, result_of
 from kernlet.ops.registry import operator
 
 
@@ -21,12 +21,22 @@ def truth(x: Operand) -> Value:
 
 
 def _compare(function: str, a: Operand, b: Operand) -> Value:
+    """Integers compare exactly, whatever their types."""
     common = result_of(a, b)
-    if common.quant is None and common.dtype.is_integer:
+    if common.quant is None and common.dtype.is_integer:  # uint8 < 300 is a fair question
         low, high = common.dtype.lowest, common.dtype.highest
-        if any(isinstance(x, int) and not low <= x <= high for x in (a, b)):
-            common = Result(dt.int64)  # uint8 < 300 is a fair question
+        a, b = (tensor(x) if isinstance(x, int) and not low <= x <= high else x for x in (a, b))
+        common = result_of(a, b)
+    if common.dtype is dt.float64 and all(isinstance(x, Value) and x.dtype.is_integer for x in (a, b)):
+        return _compare_with_uint64(function, tensor(a), tensor(b))
     return p.apply(function, as_numbers(a, common), as_numbers(b, common))
+
+
+def _compare_with_uint64(function: str, a: Value, b: Value) -> Value:
+    """The other one is signed, so no type holds both."""
+    unsigned = p.apply(function, p.cast(a, dt.uint64), p.cast(b, dt.uint64))
+    negative = (a if a.dtype.is_signed else b) < 0
+    return unsigned | negative if a.dtype.is_signed and function != "equal" else unsigned & ~negative
 
 
 def _on_bits(function: str, *operands: Operand) -> Value:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Collection, Sequence
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -36,6 +36,7 @@ def whole(name: str, number: Any, least: int | None = None) -> int:
 
 def number(name: str, given: Any) -> float:
     require(isinstance(given, Real), "got {}={!r}, expected a number", name, given)
+    require(not isinstance(given, int) or given.bit_length() < 1024, "got a huge {}, expected a float", name)
     return float(given)
 
 
@@ -104,9 +105,21 @@ def quantized(x: Value, quant: Quant, dtype: dt.DType) -> Value:
     return p.with_quant(p.quantize(p.cast(x, dt.float32), *quant_operands(quant, x.shape, dtype)), quant)
 
 
+class Result(NamedTuple):
+    """How a result is stored."""
+
+    dtype: dt.DType
+    quant: Quant | None = None
+
+    def store(self, numbers: Value, quant: Quant | None = None) -> Value:
+        """`quant` is the caller's, and replaces the first quantized input's."""
+        if self.quant is None:
+            message = "got quant= with a plain {} result, expected a quantized input"
+            require(quant is None, message, self.dtype)
+            return p.cast(numbers, self.dtype)
+        return quantized(numbers, self.quant if quant is None else quant, self.dtype)
+
+
 def stored(result: Value, like: Value, quant: Quant | None = None) -> Value:
     """Undoes `real`: the result in the type of `like`, with its quantization unless `quant` is given."""
-    if like.quant is None:
-        require(quant is None, "got quant= with a plain {} input, expected a quantized input", like.dtype)
-        return p.cast(result, like.dtype)
-    return quantized(result, quant or like.quant, like.dtype)
+    return Result(like.dtype, like.quant).store(result, quant)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,23 +12,7 @@ from kernlet.core.sizes import Expr
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
-from kernlet.ops.operands import Operand, quantized, real, tensor
-
-
-class Result(NamedTuple):
-    """How a result is stored."""
-
-    dtype: dt.DType
-    quant: Quant | None = None
-
-    def store(self, numbers: Value, quant: Quant | None = None) -> Value:
-        """`quant` is the caller's, and replaces the first quantized input's."""
-        if self.quant is None:
-            require(
-                quant is None, "got quant= with a plain {} result, expected a quantized input", self.dtype
-            )
-            return p.cast(numbers, self.dtype)
-        return quantized(numbers, self.quant if quant is None else quant, self.dtype)
+from kernlet.ops.operands import Operand, Result, number, real, tensor
 
 
 def promote(*types: dt.DType) -> dt.DType:
@@ -84,7 +67,7 @@ def as_numbers(x: Operand, result: Result) -> Value:
     elif not isinstance(x, Value):
         fits = not dtype.is_integer or bool(dtype.lowest <= x <= dtype.highest)
         require(fits, "got the number {} for {}, expected {} to {}", x, dtype, dtype.lowest, dtype.highest)
-        x = p.constant(float(x) if dtype.is_float else x, dtype)
+        x = p.constant(number("operand", x) if dtype.is_float else x, dtype)
     return real(x if x.quant else p.cast(x, dtype))
 
 

@@ -17,8 +17,8 @@ from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
 from kernlet.ops.logic import truth
-from kernlet.ops.operands import axes_of, flag, number, quant_operands, real, tensor
-from kernlet.ops.promotion import Result, as_numbers
+from kernlet.ops.operands import Result, axes_of, flag, number, quant_operands, real, tensor
+from kernlet.ops.promotion import as_numbers
 from kernlet.ops.registry import operator
 
 Axes: TypeAlias = int | Sequence[int] | None

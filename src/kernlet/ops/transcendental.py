@@ -112,7 +112,7 @@ def log1p(x: Value, *, quant: Quant | None = None) -> Value:
 @operator()
 def log2(x: Value, *, quant: Quant | None = None) -> Value:
     """The logarithm to base 2."""
-    return _map(lambda v: p.apply("log", v) / math.log(2), x, quant=quant)
+    return _map("log2", x, quant=quant)
 
 
 @operator()
