@@ -185,6 +185,7 @@ FUSED = {
     "activation after that": (lambda x: kl.relu(kl.bias_add(x @ WEIGHT, BIAS)), [Info((64, 32))]),
     "quantized subtract": (lambda x, y: kl.subtract(x, y, activation="tanh"), [BYTES, BYTES]),
     "lrn": (kl.lrn, [IMAGES]),
+    "lrn of differences": (lambda x, y: kl.lrn(x - y), [IMAGES, IMAGES]),
     "lrn over the plane": (lambda x: kl.lrn(x, size=3, over="plane", layout="NHWC"), [IMAGES]),
     "sum of differences": (lambda x, y: kl.sum(x - y, axis=1), [Info((4096, 8)), Info((4096, 8))]),
 }

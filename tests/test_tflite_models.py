@@ -22,9 +22,6 @@ CLASSES = {
     "grace_hopper.bmp": 653,
 }
 WHOLE_MODEL_STEPS = 8
-# These differ from one another by up to 20 steps (200, 180 and 186 for MobileNetV2 on grace_hopper.bmp), so
-# no result is close to all of them. Ours must be close to one.
-KERNEL_SETS = ("AUTO", "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "BUILTIN_REF")
 
 
 def photograph(name, side):
@@ -44,15 +41,11 @@ def file(name):
 
 
 def assert_as_litert(model, name, x):
-    actual, distances = model(x), {}
-    for kernels in KERNEL_SETS:
-        (expected,) = run_in_litert(file(name), [x], kernels)
-        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-        allowed = 1e-4 * np.abs(expected).max() if actual.dtype.kind == "f" else WHOLE_MODEL_STEPS
-        distances[kernels] = np.abs(actual.astype(np.float64) - expected).max()
-        if distances[kernels] <= allowed:
-            return actual, expected
-    pytest.fail(f"{name} differs from LiteRT by {distances}, which is more than {allowed}")
+    actual, (expected,) = model(x), run_in_litert(file(name), [x], "AUTO")
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    allowed = 1e-4 * np.abs(expected).max() if actual.dtype.kind == "f" else WHOLE_MODEL_STEPS
+    assert np.abs(actual.astype(np.float64) - expected).max() <= allowed
+    return actual, expected
 
 
 @pytest.mark.parametrize("name", ["tf2_mobilenet_v2_1.0_224_ptq", "mobilenet_v2_1.0_224_quant"])
@@ -66,7 +59,7 @@ def test_mobilenet_v2_names_every_photograph(name, device):
 CLASSIFIERS = {
     "mobilenet_v1_0.25_128_quant": lambda: photograph("parrot.jpg", 128),
     "pretrainedResnet": lambda: photograph("cat.bmp", 32).astype(np.float32),
-    "pretrainedResnet_quant": lambda: centred(photograph("cat.bmp", 32)),
+    "pretrainedResnet_quant": lambda: centred(photograph("parrot.jpg", 32)),
     "vww_96_float": lambda: photograph("grace_hopper.bmp", 96) / np.float32(255),
     "vww_96_int8": lambda: centred(photograph("grace_hopper.bmp", 96)),
     "kws_ref_model": lambda: np.load(MODELS / "samples" / "kws_yes_int8.npy"),

@@ -92,12 +92,11 @@ class Fusion:
                 or bool(terms.loads(lazy.term))
                 or terms.cost(lazy.term) > _CHEAP_TO_REPEAT
             )
-        if (
-            isinstance(lazy.anchor, Contraction)
-            and ownership.uses[value] > 1
-            and value in ownership.feeds_reduction
-        ):
-            return True
+        if ownership.uses[value] > 1:  # each pass of a reduction, or tap of a window, would compute it again
+            if value in ownership.feeds_reduction and isinstance(lazy.anchor, Contraction):
+                return True
+            if value in ownership.feeds_window and (lazy.anchor or terms.cost(lazy.term) >= _CHEAP_TO_REPEAT):
+                return True
         storages = {load.attr for load in terms.loads(lazy.term)}
         return len(storages) > _MOST_STORAGES or len(terms.walk(lazy.term)) > _MOST_TERMS
 

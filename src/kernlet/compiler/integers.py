@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
@@ -15,6 +15,7 @@ from kernlet.ir.intrinsics import dot_name
 from kernlet.ir.target import Target
 
 _MOST_PRODUCTS = (2**31 - 1) // 255**2  # that an int32 can sum
+_FILTERS_WORTH_SUMS = 24  # with fewer, 16-bit products cost less than summing the inputs for a zero point
 
 
 class Viewed(NamedTuple):
@@ -155,29 +156,52 @@ def to_native_dots(target: Target) -> Callable[[Value], Value | None]:
         w = p.cast(w, dt.int16)
         if (parts := _bytes_and_zero(x)) is None:
             return _contract(node, p.cast(x, dt.int16), w)
-        (x, zero), weights = parts, _signed_bytes(node.inputs[1]) if byte_types else None
+        (x, zero), weights = parts, _signed_bytes(node) if byte_types else None
         if weights is None:
-            x = p.cast(x, dt.int16)
+            x, w_zero = p.cast(x, dt.int16), None
         else:
             x, zero = _as_bytes(x, zero, x.dtype if (x.dtype, dt.int8) in byte_types else byte_types[0][0])
-            w = weights
+            w, w_zero = weights
         # The zero point comes out of the sum; padding holds it, and so counts for nothing.
         sums = _per_result(p.reduce("sum", p.cast(w, dt.int32), range(w.rank - 4, w.rank - 1)))
         product = _contract(node, x, w, p.cast(zero, x.dtype))
-        return (
-            product if node.inputs[0].dtype.size == 1 and zero.attrs.get("literal") else product - zero * sums
-        )
+        if not zero.attrs.get("literal"):
+            product -= zero * sums
+        return product if w_zero is None else product - _window_sums(node, x, zero) * w_zero
 
     return rule
 
 
-def _signed_bytes(w: Value) -> Value | None:
-    """The weights as int8, if they fit."""
-    if w.dtype is dt.int8:
-        return w
-    if (numbers := fold.known_numbers(w)) is not None:
-        return p.cast(w, dt.int8) if numbers.size and numbers.min() >= -128 and numbers.max() <= 127 else None
+def _signed_bytes(node: Value) -> tuple[Value, Value | None] | None:
+    """The weights as int8, and the zero point that is then left to subtract from them. None if that is slower."""
+    w = node.inputs[1]
+    if (
+        (numbers := fold.known_numbers(w)) is not None
+        and numbers.size
+        and numbers.min() >= -128
+        and numbers.max() <= 127
+    ):
+        return p.cast(w, dt.int8), None
     if (parts := _bytes_and_zero(w)) is None:
         return None
     stored, zero = _as_bytes(*parts, dt.int8)
-    return stored if fold.known_numbers(zero) == 0 else None
+    if fold.known_numbers(zero) == 0:
+        return stored, None
+    return (
+        None if node.attrs["depthwise"] or sizes.guess(w.shape[-1]) < _FILTERS_WORTH_SUMS else (stored, zero)
+    )
+
+
+def _window_sums(node: Value, x: Value, zero: Value) -> Value:
+    """For each pixel of a contraction's result, the sum of the inputs that it is made of."""
+    sums = p.reduce("sum", p.cast(x, dt.int32), [x.rank - 1]) - zero * x.shape[-1]
+
+    def on_pixels(pair: Sequence[Any], elsewhere: Any) -> list[Any]:
+        return [*[elsewhere] * (x.rank - 3), *pair, elsewhere]
+
+    steps = (
+        on_pixels(pair, 1)
+        for pair in (node.inputs[1].shape[-4:-2], node.attrs["strides"], node.attrs["dilations"])
+    )
+    taps, strides, dilations = steps
+    return p.window("sum", sums, taps, strides, dilations, on_pixels(node.attrs["padding"], (0, 0)))

@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Sequence
 
 from kernlet.graph.value import VIEWS, Value
 
-_PASSES_THROUGH = frozenset({"map", "reshape", "transpose", "expand", "reduce"})
+_PASSES_THROUGH = frozenset({"map", "reshape", "transpose", "expand", "reduce", "window"})
 
 
 def widens(value: Value) -> bool:
@@ -21,6 +21,7 @@ class Ownership:
         self.shared: set[Value] = set()  # needed by several kernels, so written to memory
         self.uses: Counter[Value] = Counter()
         self.feeds_reduction: set[Value] = set()  # within its own kernel
+        self.feeds_window: set[Value] = set()
         self.concat_of: dict[Value, tuple[Value, int]] = {}  # where it can be written in the first place
 
         kernels: dict[Value, set[Hashable]] = defaultdict(set)  # those that need a value
@@ -31,10 +32,12 @@ class Ownership:
                 self.shared.add(value)
                 kernels[value] = {value}
                 self.feeds_reduction.discard(value)
+                self.feeds_window.discard(value)
             for position, source in enumerate(() if value in leaves else value.inputs):
                 self.uses[source] += 1
                 kernels[source] |= kernels[value] if value.op in _PASSES_THROUGH else {(value, position)}
-                if value.op == "reduce" or (value.op in _PASSES_THROUGH and value in self.feeds_reduction):
-                    self.feeds_reduction.add(source)
+                for op, feeding in (("reduce", self.feeds_reduction), ("window", self.feeds_window)):
+                    if value.op == op or (value.op in _PASSES_THROUGH and value in feeding):
+                        feeding.add(source)
                 if value.op == "concat":
                     self.concat_of[source] = value, position

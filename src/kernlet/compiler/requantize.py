@@ -20,33 +20,37 @@ _MOST_DEPTH = 8
 
 
 class Linear(NamedTuple):
-    """sum(value * factor for each product) + sum(constants)."""
+    """The sum of value * factor over both lists. Values are integers or float32, and factors constant."""
 
-    products: list[tuple[Value, Value]]
-    constants: list[Value]
-    from_integers: bool
+    varying: list[tuple[Value, Value]]
+    constant: list[tuple[Value, Value]]
 
     def __add__(self, other: Linear) -> Linear:  # type: ignore[override]
-        return Linear(
-            self.products + other.products,
-            self.constants + other.constants,
-            self.from_integers and other.from_integers,
-        )
+        return Linear(self.varying + other.varying, self.constant + other.constant)
 
-    def value(self) -> Value:
-        total = sum(self.constants[1:], self.constants[0]) if self.constants else None
-        for value, factor in self.products:
-            total = value * factor if total is None else p.apply("multiply_add", value, factor, total)
+    def over(self, scale: Value) -> Value:
+        offsets = [p.cast(value, dt.float32) * (factor / scale) for value, factor in self.constant]
+        total = sum(offsets[1:], offsets[0]) if offsets else None
+        for value, factor in self.varying:
+            operands = p.cast(value, dt.float32), factor / scale
+            total = (
+                p.apply("multiply", *operands) if total is None else p.apply("multiply_add", *operands, total)
+            )
         assert total is not None
         return total
 
 
+def _is_corrected_product(x: Value) -> bool:
+    source = Viewed.of(x).source
+    while source.op == "map" and source.attrs["function"] in ("add", "subtract"):
+        source = Viewed.of(source.inputs[0]).source
+    return source.op == "contract"
+
+
 def _linear(x: Value, factor: Value, depth: int = 0) -> Linear:
-    """x * factor, where x is float32 or int32 and the factor is constant."""
+    """x * factor."""
     viewed = Viewed.of(x)
     function, operands = viewed.function, viewed.source.inputs
-    if x.is_constant:
-        return Linear([], [p.cast(x, dt.float32) * factor], True)
 
     def operand(position: int) -> Value:
         """A constant stays as small as it was, so that it still folds when sizes are symbols."""
@@ -58,22 +62,63 @@ def _linear(x: Value, factor: Value, depth: int = 0) -> Linear:
         return _linear(operand(position), scaled, depth + 1)
 
     if depth < _MOST_DEPTH:
-        if function == "dequantize" and operands[0].dtype.size <= 2 and operand(1).is_constant:
-            scaled = operand(1) * factor
-            return Linear(
-                [(p.cast(operand(0), dt.float32), scaled)], [p.cast(operand(2), dt.float32) * -scaled], True
-            )
-        if function == "cast" and operands[0].dtype is dt.int32:
+        if (
+            function == "dequantize"
+            and operand(1).is_constant
+            and (operands[0].dtype.size <= 2 or x.is_constant)
+        ):
+            return part(0, operand(1) * factor) + part(2, operand(1) * -factor)
+        if function == "cast" and operands[0].dtype is dt.int32 and x.dtype is dt.float32:
             return part(0, factor)
         # In int32 only a contraction's corrections are known not to wrap.
-        adds = x.dtype is dt.float32 or (operands and Viewed.of(operands[0]).source.op == "contract")
-        if function in ("add", "subtract") and adds:
+        adds = x.dtype is dt.float32 or _is_corrected_product(x)
+        if function in ("add", "subtract") and adds and not x.is_constant:
             return part(0, factor) + part(1, factor if function == "add" else -factor)
-        if function == "multiply" and x.dtype is dt.float32:
+        if function == "multiply" and x.dtype is dt.float32 and not x.is_constant:
             for position in (0, 1):
                 if operand(position).is_constant:
                     return part(1 - position, operand(position) * factor)
-    return Linear([(p.cast(x, dt.float32), factor)], [], x.dtype is dt.int32)
+    return Linear([], [(x, factor)]) if x.is_constant else Linear([(x, factor)], [])
+
+
+def _with_whole_bias(linear: Linear) -> Linear | None:
+    """If it is a contraction plus integers of the same scale, adds those first, as other runtimes do."""
+    if not linear.varying or any(value.dtype is not dt.int32 for value, _ in linear.varying):
+        return None
+    (total, factor), *corrections = linear.varying
+    product, scales = Viewed.of(total).source, fold.known_numbers(factor)
+    if product.op != "contract" or not product.inputs[1].is_constant or scales is None:
+        return None
+    bias, addends = p.constant(0, dt.int32), []
+    for value, other in (*linear.constant, *corrections):
+        numbers, others = fold.known_numbers(value), fold.known_numbers(other)
+        is_small = numbers is None or np.abs(numbers.astype(float)).max() < 2**30
+        if others is None or not value.dtype.is_integer or not is_small:
+            return None
+        signs = [sign for sign in (1, -1) if np.allclose(others, sign * scales, rtol=1e-5, atol=0)]
+        if not signs:
+            return None
+        if value.is_constant:
+            bias += p.cast(value, dt.int32) * signs[0]
+        else:
+            addends.append(value if signs[0] > 0 else -value)
+    return Linear([(sum(addends, total + bias), factor)], [])
+
+
+def _packing_clamps(linear: Linear, scale: Value, low: Value, high: Value, zero: Value) -> bool:
+    """Whether nothing but the type bounds a contraction's result, which cannot leave int32 when it is rounded.
+
+    Most of a small layer's time is its epilogue, so this looks at the numbers, as packing the weights does.
+    """
+    offset = p.cast(zero, dt.float32)
+    factors, lows, highs = map(
+        fold.known_numbers, (linear.varying[0][1] / scale, low + offset, high + offset)
+    )
+    if factors is None or lows is None or highs is None:
+        return False
+    return (
+        np.abs(factors).max() < 0.5 and lows.max() == zero.dtype.lowest and highs.min() == zero.dtype.highest
+    )
 
 
 def _same_numbers(a: Value, b: Value) -> bool:
@@ -93,36 +138,6 @@ def _starts_from_integers(x: Value, depth: int = 0) -> bool:
     return (
         source.op == "map" and depth < 4 and all(_starts_from_integers(v, depth + 1) for v in source.inputs)
     )
-
-
-def _from_contraction(linear: Linear, low: Value, high: Value, zero: Value) -> Value | None:
-    """Most of a small layer's time is its epilogue, so this form looks at the numbers, as the weights' does.
-
-    An even zero point can be added before rounding without moving a tie, and packing clamps for free.
-    """
-    if not linear.from_integers or len(linear.products) != 1:
-        return None
-    product = Viewed.of(linear.products[0][0].inputs[0]).source
-    if product.op != "contract" or not product.inputs[1].is_constant:
-        return None
-    offset = p.cast(zero, dt.float32)
-    linear = linear._replace(constants=[*linear.constants, offset])
-    numbers = [
-        fold.known_numbers(x)
-        for x in (linear.products[0][1], zero, low + offset, high + offset, *linear.constants)
-    ]
-    factor, zeros, lows, highs, *constants = (
-        np.asarray(np.nan if x is None else x, np.float64) for x in numbers
-    )
-    if not (zeros % 2 == 0).all():
-        return None
-    fits_int32 = np.abs(factor).max() * 2**31 + sum(np.abs(constant).max() for constant in constants) < 2**30
-    if fits_int32 and lows.max() == zero.dtype.lowest and highs.min() == zero.dtype.highest:
-        return p.apply(
-            "narrow_saturating", p.apply("round", linear.value(), dtype=dt.int32), dtype=zero.dtype
-        )
-    rounded = p.apply("round_between", linear.value(), low + offset, high + offset, dtype=dt.int32)
-    return p.apply("narrow", rounded, dtype=zero.dtype)
 
 
 def fold_into_quantize(node: Value) -> Value | None:
@@ -149,10 +164,13 @@ def fold_into_quantize(node: Value) -> Value | None:
         x = viewed.replay(viewed.source.inputs[0])
         viewed = Viewed.of(x)
 
-    linear = _linear(x, 1.0 / scale)
-    if (simplest := _from_contraction(linear, low, high, zero)) is not None:
-        return p.expand(simplest, node.shape)
+    linear = _linear(x, p.literal(1, dt.float32))
+    whole = _with_whole_bias(linear)
+    from_integers = all(value.dtype.is_integer for value, _ in linear.varying) or _starts_from_integers(x)
     # A float input is divided, as the definition says: a reciprocal would move its ties.
-    steps = linear.value() if linear.from_integers or _starts_from_integers(x) else x / scale
-    rounded = p.apply("round_between", steps, low, high, dtype=dt.int32)
-    return p.expand(p.apply("narrow", rounded + p.cast(zero, dt.int32), dtype=node.dtype), node.shape)
+    steps = (whole or linear).over(scale) if from_integers else x / scale
+    if whole and _packing_clamps(whole, scale, low, high, zero):
+        rounded, narrow = p.apply("round", steps, dtype=dt.int32), "narrow_saturating"
+    else:
+        rounded, narrow = p.apply("round_between", steps, low, high, dtype=dt.int32), "narrow"
+    return p.expand(p.apply(narrow, rounded + p.cast(zero, dt.int32), dtype=node.dtype), node.shape)

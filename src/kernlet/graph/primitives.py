@@ -253,6 +253,11 @@ def window(
     """`reduce` over a sliding window, with an entry for every axis of x. Padding takes no part."""
     attrs = {"function": function, "taps": tuple(taps), **_geometry(strides, dilations, padding)}
     dtype = dt.int32 if function.startswith("arg") else x.dtype
+    is_identity = all(n == 1 for n in (*taps, *strides)) and all(
+        amounts == (0, 0) for amounts in attrs["padding"]
+    )
+    if is_identity and not function.startswith("arg"):
+        return with_quant(x, None)
     return Value("window", (x,), _window_counts(x.shape, taps, attrs), dtype, attrs)
 
 

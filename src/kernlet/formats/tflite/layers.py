@@ -12,6 +12,7 @@ from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.errors import ModelError, UnsupportedError
 from kernlet.formats.reading import numbers
+from kernlet.formats.tflite.fixed_point import average
 from kernlet.formats.tflite.operation import Operation, fused_activation, padding_name
 from kernlet.formats.tflite.tensors import has_field
 from kernlet.graph import primitives as p
@@ -216,9 +217,9 @@ def max_pool_2d(op: Operation, x: Value) -> Value:
 
 
 def average_pool_2d(op: Operation, x: Value) -> Value:
-    return activated(
-        _pool(op, pooling.avg_pool2d, x, count_include_pad=False), op.options(tflite.Pool2DOptions)
-    )
+    quant = op.outputs[0].quant
+    mean = average(lambda x: _pool(op, pooling.avg_pool2d, x, count_include_pad=False), x, quant)
+    return activated(mean, op.options(tflite.Pool2DOptions))
 
 
 def l2_pool_2d(op: Operation, x: Value) -> Value:

@@ -16,6 +16,7 @@ import tflite
 
 from kernlet.formats.reading import Converter, contents, numbers, scalar
 from kernlet.formats.tflite import control, detection, layers, movement, recurrent
+from kernlet.formats.tflite.fixed_point import signed_sum
 from kernlet.formats.tflite.operation import Operation, fused_activation
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
@@ -43,6 +44,19 @@ def _fused(function: Callable[..., Value], kind: type) -> Converter:
     return lambda op, *inputs: activations.activate(
         function(*map(real, inputs)), fused_activation(op.options(kind))
     )
+
+
+def _sum(function: Callable[..., Value], sign: int, kind: type) -> Converter:
+    def convert(op: Operation, a: Value, b: Value) -> Value:
+        options, declared = op.options(kind), op.outputs[0]
+        clamps = options.FusedActivationFunction() != tflite.ActivationFunctionType.TANH
+        if clamps and declared.dtype is a.dtype:
+            exact = signed_sum(a, b, sign, fused_activation(options), declared.quant)
+            if exact is not None:
+                return exact
+        return _fused(function, kind)(op, a, b)
+
+    return convert
 
 
 def _reduction(function: Callable[..., Value], *, widens: bool = False) -> Converter:
@@ -97,7 +111,7 @@ def _scatter_nd(op: Operation, indices: Value, updates: Value, shape: Value) -> 
 
 OPERATORS: dict[str, Converter] = {
     "ABS": _on_reals(activations.abs),
-    "ADD": _fused(arithmetic.add, tflite.AddOptions),
+    "ADD": _sum(arithmetic.add, 1, tflite.AddOptions),
     "ADD_N": lambda op, *terms: functools.reduce(arithmetic.add, map(real, terms)),
     "ARG_MAX": _position(reductions.argmax),
     "ARG_MIN": _position(reductions.argmin),
@@ -215,7 +229,7 @@ OPERATORS: dict[str, Converter] = {
     "SQUEEZE": movement.squeeze,
     "STABLEHLO_COMPOSITE": control.composite,
     "STRIDED_SLICE": movement.strided_slice,
-    "SUB": _fused(arithmetic.subtract, tflite.SubOptions),
+    "SUB": _sum(arithmetic.subtract, -1, tflite.SubOptions),
     "SUM": _reduction(reductions.sum, widens=True),
     "TANH": _on_reals(activations.tanh),
     "TILE": lambda op, x, counts: shapes.tile(x, numbers(counts, "multiples")),

@@ -8,6 +8,7 @@ unfolded.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kernlet.core import sizes
 from kernlet.core.sizes import THREADS, Shape, Size
@@ -18,9 +19,17 @@ from kernlet.ir.target import Target
 from kernlet.kernels import terms
 from kernlet.kernels.cpu import band
 from kernlet.kernels.cpu.sweep import first_lanes
-from kernlet.kernels.cpu.tiles import Multiplier, choose_tile, for_blocks, lanes_of, to_panels
+from kernlet.kernels.cpu.tiles import (
+    Multiplier,
+    bias_at,
+    choose_tile,
+    for_blocks,
+    lanes_of,
+    to_panels,
+    without_bias,
+)
 from kernlet.kernels.emitter import Built, Emitter, Point
-from kernlet.kernels.terms import Contraction, Job
+from kernlet.kernels.terms import Contraction, Job, Term
 from kernlet.kernels.words import Words
 
 _TASKS_PER_THREAD = 4
@@ -37,8 +46,9 @@ def pack_weights(node: Value, target: Target) -> Value:
 class Dense:
     """Gives tiles of a contraction's result, of `shape`, to whichever loop nest asks for them."""
 
-    def __init__(self, b: Emitter, spec: Contraction, shape: Shape) -> None:
+    def __init__(self, b: Emitter, spec: Contraction, shape: Shape, epilogue: Term) -> None:
         self.b, self.spec = b, spec
+        self.epilogue, self._bias = without_bias(epilogue, shape)  # what is left to do with a tile
         *self.leading, self.height, self.width, self.channels = shape
         self.words = Words(spec.x.dtype, spec.weights.dtype)
         self.lanes = lanes_of(self.words, b.target)
@@ -96,7 +106,12 @@ class Dense:
         ahead = None
         if turn is not None and sizes.guess(self.weight_bytes) > b.target.l2_bytes // 4:
             ahead = multiplier.prefetch_plan(panel + vectors * multiplier.panel_elements, vectors, *turn)
-        return [total[:count] for total in multiplier.tile(starts, panel, vectors, ahead)]
+        return [
+            total[:count]
+            for total in multiplier.tile(
+                starts, panel, vectors, ahead, bias_at(b, self._bias, channel, count)
+            )
+        ]
 
 
 def partition(
@@ -132,7 +147,8 @@ def partition(
 
 def build(job: Job, target: Target) -> Built:
     b = Emitter(target)
-    dense = Dense(b, job.anchor, job.shape)
+    dense = Dense(b, job.anchor, job.shape, job.term)
+    job = replace(job, term=dense.epilogue)
     pixels = dense.height * dense.width
     tile = choose_tile(pixels, dense.channels, dense.words, target)
     width = tile.vectors * dense.lanes

@@ -24,7 +24,7 @@ from kernlet.ir.target import Target
 from kernlet.kernels import terms
 from kernlet.kernels.cpu.band import thread_scratch
 from kernlet.kernels.cpu.dense import Dense, store_tile
-from kernlet.kernels.cpu.tiles import choose_tile, for_blocks, lanes_of
+from kernlet.kernels.cpu.tiles import bias_at, choose_tile, for_blocks, lanes_of, widened, without_bias
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.terms import Contraction, Job, Term
 from kernlet.kernels.words import Words, permute_last, split_axis
@@ -74,7 +74,8 @@ def _low_bits(x: Term) -> Term:
 class _Nest:
     def __init__(self, job: Job, target: Target) -> None:
         self.b = Emitter(target)
-        self.job = job
+        epilogue, self.bias = without_bias(job.term, job.shape)
+        self.job = replace(job, term=epilogue)
         self.spec: Contraction = job.anchor
         spec = self.spec
         self.words = Words(spec.x.dtype, spec.weights.dtype)
@@ -88,8 +89,9 @@ class _Nest:
         self.pitch = sizes.maximum((self.width - 1) * spec.strides[1] + reach_x, self.left + spec.x_shape[-2])
 
         self.lanes = lanes_of(self.words, target)
-        self.source = spec.source and Dense(self.b, spec.source, spec.x_shape)
+        self.source = spec.source and Dense(self.b, spec.source, spec.x_shape, self.x)
         if self.source:
+            self.x = self.source.epilogue
             widths = (1, 2) if target.registers < 32 else (1, 2, 3)
             self.tile = choose_tile(
                 self.source.width, self.channels, self.source.words, target, widths, exact=True
@@ -178,7 +180,7 @@ class _Nest:
 
         def append(column: Instr, value: Instr) -> None:
             """The word at a column ends with that column's element."""
-            value = b.shuffle([value], [lane % value.lanes for lane in range(lanes)]).cast(words.dtype)
+            value = widened(value, lanes).cast(words.dtype)
             if self.word_taps > 1:
                 bits = spec.x.dtype.bits
                 value = (word.get().cast(dt.uint32) >> bits).cast(dt.int32) | (value << 32 - bits)
@@ -246,7 +248,10 @@ class _Nest:
                 columns = [b.min(first, self.width - at_once) + i for i in range(at_once)]
             else:
                 columns = [b.min(first + i, self.width - 1) for i in range(at_once)]
-            totals = [b.var(b.const(0, words.dtype, lanes)) for _ in columns]
+            bias = bias_at(b, self.bias, channel, count)
+            totals = [
+                b.var(widened(b.const(0, words.dtype) if bias is None else bias, lanes)) for _ in columns
+            ]
 
             def add_taps(tap_row: Operand, tap_words: Sequence[Operand]) -> None:
                 line = first_line + b.value(tap_row) * spec.dilations[0]

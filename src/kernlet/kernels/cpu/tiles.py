@@ -6,12 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kernlet.core import sizes
-from kernlet.core.sizes import Size
+from kernlet.core.sizes import Shape, Size
 from kernlet.graph.value import Value
 from kernlet.ir.builder import Builder, without_offset
 from kernlet.ir.intrinsics import settled
 from kernlet.ir.nodes import Buffer, Instr, Operand
 from kernlet.ir.target import Target
+from kernlet.kernels import terms
+from kernlet.kernels.emitter import Emitter, Point
+from kernlet.kernels.terms import Term
 from kernlet.kernels.words import Words, permute_last, split_axis
 
 _FMA_LATENCY = 4
@@ -76,6 +79,30 @@ def to_panels(w: Value, words: Words, target: Target) -> Value:
     return permute_last(w, (3, 0, 1, 4, 2))
 
 
+def widened(x: Instr, lanes: int) -> Instr:
+    """With its lanes repeated, where the further ones do not matter."""
+    return x.builder.shuffle([x], [lane % x.lanes for lane in range(lanes)])
+
+
+def without_bias(term: Term, shape: Shape) -> tuple[Term, Term | None]:
+    """Takes out what is added to the product alike for all pixels: the sums can start from that for free."""
+    users = [user for user in terms.walk(term) if any(arg.op == "product" for arg in user.args)]
+    if len(users) != 1 or users[0].attr != "add" or not isinstance(shape[-1], int):
+        return term, None
+    product, bias = sorted(users[0].args, key=lambda arg: arg.op != "product")
+    if not bias.is_plain_load or any(stride != 0 for stride in bias.strides[:-1]):
+        return term, None
+    result = terms.rewritten(term, lambda part: product if part is users[0] else part)
+    assert result is not None
+    return result, bias
+
+
+def bias_at(b: Emitter, bias: Term | None, channel: Instr, count: int) -> Instr | None:
+    if bias is None:
+        return None
+    return Point(b, [*[0] * (len(bias.strides) - 1), channel], -1, count).evaluate(bias)
+
+
 class Multiplier(NamedTuple):
     """Multiplies runs of consecutive words of x by panels of weights."""
 
@@ -96,14 +123,20 @@ class Multiplier(NamedTuple):
         return self.runs * self.run_words * self.step_elements
 
     def tile(
-        self, starts: Sequence[Instr], panel: Instr, vectors: int, ahead: tuple[Instr, Operand] | None = None
+        self,
+        starts: Sequence[Instr],
+        panel: Instr,
+        vectors: int,
+        ahead: tuple[Instr, Operand] | None = None,
+        bias: Instr | None = None,
     ) -> list[Instr]:
         """For each pixel's start, the sums of that many consecutive panels as one vector.
 
         `ahead` is where to prefetch weights from, and how far to advance for each word.
         """
         b, words, lanes = self.b, self.words, lanes_of(self.words, self.b.target)
-        totals = [[b.var(b.const(0, words.dtype, lanes)) for _ in range(vectors)] for _ in starts]
+        initial = widened(b.const(0, words.dtype) if bias is None else bias, vectors * lanes)
+        totals = [[b.var(initial[v * lanes : (v + 1) * lanes]) for v in range(vectors)] for _ in starts]
         unroll = 1
         if isinstance(self.run_words, int) and self.run_words:
             unroll = self.run_words if self.run_words <= 5 else 2 - self.run_words % 2
