@@ -7,7 +7,7 @@ import kernlet as kl
 from kernlet.backends.device import FIRST_OPERAND, Launch, Schedule
 from kernlet.core import dtypes as dt
 from kernlet.ir.builder import Builder
-from kernlet.ir.intrinsics import dot_name
+from kernlet.ir.intrinsics import dot_name, settled
 from kernlet.kernels.words import Words
 
 STEPS, TASKS = 20_000, 64
@@ -15,16 +15,16 @@ STEPS, TASKS = 20_000, 64
 
 def _peak(words, threads):
     device = kl.device("cpu")
-    b, lanes, sums = Builder(device.target), device.target.vector_bytes // 4, device.target.registers - 4
+    b, lanes, sums = Builder(device.target), device.target.vector_bytes // 4, 6 * (device.target.registers // 8)
     memory = b.buffer(words.dtype)
     with b.work_items(TASKS) as task:
         totals = [b.var(b.load(memory, i * lanes, lanes)) for i in range(sums)]
         with b.loop(0, STEPS) as step:
-            x = b.load(memory, step & lanes, lanes)
-            for i, total in enumerate(totals):
-                total.set(
-                    words.multiply_add(total.get(), x, b.load(memory, (step & lanes) + i * lanes, lanes))
-                )
+            columns = [b.load(memory, (step & lanes) + i * lanes, lanes) for i in range(sums // 6)]
+            for row in range(6):
+                x = b.load(memory, (step & lanes) + row)
+                for total, column in zip(totals[row::6], columns, strict=True):
+                    total.set(settled(words.multiply_add(total.get(), x, column)))
         for i, total in enumerate(totals):
             b.store(memory, ((task + 1) * 64 + i) * lanes, total.get())
     module = device.load(device.compile([device.generate(b.kernel)]))

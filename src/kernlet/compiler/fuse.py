@@ -21,6 +21,7 @@ from kernlet.core import sizes
 from kernlet.core.sizes import Shape, Size
 from kernlet.core.strided import Strided
 from kernlet.graph import fold
+from kernlet.graph.functions import FUNCTIONS
 from kernlet.graph.tracing import Graph
 from kernlet.graph.value import VIEWS, Value, in_order
 from kernlet.ir.target import Target
@@ -98,7 +99,8 @@ class Fusion:
             if value in ownership.feeds_window and (lazy.anchor or terms.cost(lazy.term) >= _CHEAP_TO_REPEAT):
                 return True
         storages = {load.attr for load in terms.loads(lazy.term)}
-        return len(storages) > _MOST_STORAGES or len(terms.walk(lazy.term)) > _MOST_TERMS
+        varying = sum(storage.slot != CONSTANTS for storage in storages)
+        return varying > _MOST_STORAGES or len(storages) > 3 * _MOST_STORAGES or len(terms.walk(lazy.term)) > _MOST_TERMS
 
     # Writing to memory
 
@@ -175,11 +177,16 @@ class Fusion:
         return lazy
 
     def _store_before_widening(self, value: Value) -> None:
-        """If an anchored value only widens another, the narrow one is the one to write."""
+        """If an anchored value is a few cheap steps from a narrower one, that is the one to write."""
         chain = [value]
-        while chain[-1].op in ("reshape", "transpose") and self._lazies[chain[-1]].anchor is not None:
-            chain.append(chain[-1].inputs[0])
-        if self._lazies[chain[-1]].anchor is not None and widens(chain[-1]):
+        while chain[-1].op in ("reshape", "transpose", "map") and not widens(chain[-1]) and len(chain) < 8:
+            anchored = {source for source in chain[-1].inputs if source in self._lazies and self._lazies[source].anchor}
+            is_cheap = chain[-1].op != "map" or FUNCTIONS[chain[-1].attrs["function"]].cost == 1
+            if len(anchored) != 1 or not is_cheap or min(source.dtype.size for source in anchored) > value.dtype.size:
+                break
+            chain.append(anchored.pop())
+        narrow = widens(chain[-1]) and chain[-1].inputs[0].dtype.size < value.dtype.size
+        if narrow and all(self._lazies[link].anchor is not None for link in chain):
             self.unanchored(chain[-1].inputs[0])
             for link in reversed(chain):
                 self._lazies[link] = getattr(self, f"_{link.op}")(link)

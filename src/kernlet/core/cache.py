@@ -24,6 +24,8 @@ def key(*parts: Any) -> str:
         data = memoryview(part if isinstance(part, bytes | memoryview | mmap.mmap) else repr(part).encode())
         digest.update(b"%d:" % data.nbytes)
         digest.update(data)
+        if isinstance(data.obj, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            data.obj.madvise(mmap.MADV_DONTNEED)  # a warm load never reads the model again
     return digest.hexdigest()
 
 

@@ -8,6 +8,7 @@ functions in `FUNCTIONS`. Equal polynomials compare equal, so `a == b` means "pr
 from __future__ import annotations
 
 import math
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -23,6 +24,8 @@ FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "less": lambda a, b: int(a < b),
     "equal": lambda a, b: int(a == b),
     "broadcast": lambda a, b: b if a == 1 else a,
+    "bit_length": lambda a, _: a.bit_length(),
+    "shifted": lambda a, b: a << b,
 }
 
 
@@ -33,6 +36,7 @@ class Atom(NamedTuple):
 
 Monomial: TypeAlias = frozenset[tuple[Atom, int]]  # atoms with their powers
 _ONE: Monomial = frozenset()
+_LONGEST_TEXT = 120
 
 
 class Expr:
@@ -131,8 +135,16 @@ class Expr:
         )
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         def show(atom: Atom) -> str:
-            return atom.args[0] if atom.function == "symbol" else f"{atom.function}{atom.args}"
+            if atom.function == "symbol":
+                return atom.args[0]
+            # A layer may use its input's size several times, so the whole text can grow exponentially.
+            args = repr(atom.args)
+            return atom.function + (args if len(args) <= _LONGEST_TEXT else "(...)")
 
         parts = []
         for monomial, factor in self.terms.items():
@@ -156,12 +168,17 @@ def _times(left: Monomial, right: Monomial) -> Monomial:
     return frozenset((Counter(dict(left)) + Counter(dict(right))).items())
 
 
+# Equal arguments are one object, so comparing two atoms does not descend through all their layers.
+_arguments: weakref.WeakValueDictionary[frozenset[Any], Expr] = weakref.WeakValueDictionary()
+
+
 def _atom(function: str, *args: Any) -> Expr:
+    args = tuple(_arguments.setdefault(frozenset(a.terms.items()), a) if isinstance(a, Expr) else a for a in args)
     return Expr({frozenset({(Atom(function, args), 1)}): 1})
 
 
 def _atom_bounds(atom: Atom) -> tuple[float, float]:
-    if atom.function == "symbol":
+    if atom.function in ("symbol", "bit_length", "shifted"):
         return 0, math.inf
     if atom.function in ("less", "equal"):
         return 0, 1
@@ -226,6 +243,11 @@ def quotient(a: Size, b: Size) -> Size | None:
         if a == 0:
             return result
     return 0 if a == 0 else None
+
+
+def common_factor(size: Size) -> int:
+    """The largest number that is known to divide it."""
+    return math.gcd(*_terms(size).values())
 
 
 def divides(divisor: Size, size: Size) -> bool:
@@ -294,6 +316,12 @@ def ceil_div(a: Size, b: Size) -> Size:
 
 def round_up(size: Size, multiple: Size) -> Size:
     return ceil_div(size, multiple) * multiple
+
+
+def reciprocal(divisor: Size) -> tuple[Size, Size]:
+    """An r and an s, both in int32, such that n // divisor == n * (2**31 + r) >> 31 + s for 0 <= n < 2**31."""
+    shift = _atom("bit_length", maximum(divisor - 1, 0), 0)
+    return ceil_div(_atom("shifted", 2**31, shift), maximum(divisor, 1)) - 2**31, shift
 
 
 def product(sizes: Iterable[Size]) -> Size:

@@ -30,5 +30,7 @@ def can_chain(first: Contraction, second: Contraction) -> bool:
 
 
 def contract_kernels(job: Job, target: Target) -> list[Built]:
-    nest = depthwise if job.anchor.depthwise else winograd if job.anchor.tile else dense
-    return [nest.build(job if job.anchor.source else normalize.contract_job(job), target)]
+    job = job if job.anchor.source else normalize.contract_job(job)
+    if job.anchor.depthwise:
+        return [depthwise.build(job, target)]
+    return [winograd.build(job, target)] if job.anchor.tile else dense.build(job, target)
