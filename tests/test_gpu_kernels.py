@@ -68,6 +68,17 @@ def product(make, first, *again, **tolerance):
     return Case(label, kl.matmul, operands[0], expected, again=operands[1:], **tolerance)
 
 
+def normalization(over, layout):
+    """The CPU is the reference, at a size where windows slide and at one where they do not."""
+
+    def lrn(x):
+        return kl.lrn(x, alpha=1.0, over=over, layout=layout)
+
+    return Case(
+        f"lrn-{over}-{layout}", lrn, [floats(70, 19, 21, 43)], lrn, 1e-5, again=[[floats(2, 3, 4, 5)]]
+    )
+
+
 SHAPES = [(3, 5, 37), (2, 70, 3), (2, 3, 20011), (9001, 2, 17), (2, 5003, 33)]
 CASES = [
     *(Case(f"rows-{t}", kl.subtract, rows(t)[0], np.subtract, again=rows(t)[1:]) for t in ("uint8", "int32")),
@@ -87,6 +98,7 @@ CASES = [
         )
         for axis in (1, 2)
     ),
+    *(normalization(over, layout) for over in ("channels", "plane") for layout in ("NCHW", "NHWC")),
     product(floats, (17, 33, 19), (1, 1000, 5), (130, 7, 70), atol=1e-4),
     product(floats, (260, 72, 136), atol=1e-4),
     product(floats, (1, 512, 10), atol=1e-4),
@@ -119,6 +131,15 @@ def test_small_work_groups(spec, group_size):
 def test_long_sums_stay_accurate(shape, gpu):
     total = kl.sum(np.full(shape, 0.1, np.float32), axis=shape.index(2**22), device=gpu)
     np.testing.assert_allclose(total, 419430.4, rtol=2e-5)
+
+
+def test_narrow_sums_pass_32_bits(gpu):
+    x = np.full(2**24 + 5, 255, np.uint8)
+    assert kl.sum(x, device=gpu) == 255 * x.size
+    quant = kl.Quant(1.0, 250)
+    assert kl.mean(kl.tensor(x, device=gpu, quant=quant)).numpy() == 255
+    x = np.full((70001, 8), -32768, np.int16)
+    np.testing.assert_array_equal(kl.sum(x, axis=0, device=gpu), x.sum(0))
 
 
 def test_a_long_product_is_right_or_refused(gpu):

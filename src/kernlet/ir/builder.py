@@ -123,6 +123,9 @@ class Builder:
     def value(self, operand: Operand, dtype: dt.DType | None = None, lanes: int = 1) -> Instr:
         """`operand` as an Instr of at least that many lanes. Python numbers and Sizes take `dtype`."""
         dtype = dtype or self.index
+        if isinstance(operand, Expr) and dtype.is_integer and dtype.size > self.index.size:
+            high, low = (self.size(part).cast(dtype) for part in (operand // 2**30, operand % 2**30))
+            operand = (high << 30) + low
         if isinstance(operand, Expr):
             operand = self.size(operand).cast(dtype)
         if not isinstance(operand, Instr):
@@ -186,6 +189,12 @@ class Builder:
         if number(b) == 1 or (number(a) is not None and number(b)):
             return a if number(b) == 1 else self.const(a.attr // b.attr, a.dtype, a.lanes)
         unsigned = dt.integer(a.dtype.size, signed=False)
+        if b.op == "size" and "multiply_high" in self.target.intrinsics:
+            # The host works out a reciprocal, which takes the place of some twenty instructions.
+            parts = sizes.reciprocal(self.kernel.sizes[b.attr])
+            reciprocal, shift = (self.size(part).cast(unsigned) for part in parts)
+            high = self.pure("multiply_high", unsigned, 1, (a.cast(unsigned) << 1, reciprocal | 2**31))
+            return (high >> shift).cast(a.dtype)
         return self.binary("div", a.cast(unsigned), b.cast(unsigned)).cast(a.dtype)
 
     def min(self, a: Operand, b: Operand) -> Instr:
@@ -246,7 +255,7 @@ class Builder:
         return self.kernel.arrays[-1]
 
     def rebased(self, buffer: Buffer, index: Operand) -> Buffer:
-        """For reading on a CPU: the buffer from an index on, with its address in a register of its own."""
+        """On a CPU: the buffer from an index on, with its address in a register of its own."""
         view = Buffer(buffer.dtype, buffer.space)
         self.emit("rebase", buffer.dtype, 1, (self.value(index),), (buffer, view))
         return view

@@ -18,21 +18,61 @@ def dot_name(left: dt.DType, right: dt.DType) -> str:
     return f"dot_{left}_{right}"
 
 
+def widening_name(dtype: dt.DType) -> str:
+    return f"multiply_add_{dtype}"
+
+
+def matrix_name(left: dt.DType, right: dt.DType) -> str:
+    return f"matrix_{left}_{right}"
+
+
 def dot(total: Instr, left: Instr, right: Instr, left_type: dt.DType, right_type: dt.DType) -> Instr:
-    """Adds to each int32 lane the exact dot product of two int32 words that pack 8- or 16-bit integers."""
+    """Adds to each lane the dot product of two int32 words that pack 8- or 16-bit numbers.
+
+    Integers sum exactly in int32. Halves sum in float32, in any order, and subnormal ones may count as 0.
+    """
     b = total.builder
-    total, left, right = b.unify(total, left, right)
-    if (native := _native(dot_name(left_type, right_type), dt.int32, total, left, right)) is not None:
+    left, right = b.unify(left, right, lanes=total.lanes)
+    total = b.value(total, lanes=left.lanes)
+    if (native := _native(dot_name(left_type, right_type), total.dtype, total, left, right)) is not None:
         return native
 
     def field(word: Instr, dtype: dt.DType, start: int) -> Instr:
+        if dtype.is_half:
+            return widen_half((word >> start).cast(dt.uint16), dtype)
         if dtype.is_signed:
             return (word << (32 - dtype.bits - start)) >> (32 - dtype.bits)
         return (word >> start) & dtype.highest
 
     for start in range(0, 32, left_type.bits):
-        total = total + field(left, left_type, start) * field(right, right_type, start)
+        total = b.fma(field(left, left_type, start), field(right, right_type, start), total)
     return total
+
+
+def multiply_add_widening(total: Instr, left: Instr, right: Instr, dtype: dt.DType) -> Instr:
+    """Adds to each 32-bit lane the product of two 16-bit numbers of `dtype`, given as int16 bits."""
+    b = total.builder
+    left, right = b.unify(left, right, lanes=total.lanes)
+    if (native := _native(widening_name(dtype), total.dtype, total, left, right)) is not None:
+        return native
+    x, y = (widen_half(v.cast(dt.uint16), dtype) if dtype.is_half else v.cast(dt.int32) for v in (left, right))
+    return b.fma(x, y, total)
+
+
+def matrix(total: Instr, rows: Instr, columns: Instr, left_type: dt.DType, right_type: dt.DType) -> Instr:
+    """Adds to a 2x2 matrix, in four lanes, the dot products of two int64 words with two others."""
+    b = total.builder
+    if (native := _native(matrix_name(left_type, right_type), total.dtype, total, rows, columns)) is not None:
+        return native
+    for start in (0, 32):
+        left, right = ((words >> start).cast(dt.int32) for words in (rows, columns))
+        total = dot(total, b.shuffle([left], (0, 0, 1, 1)), b.join([right, right]), left_type, right_type)
+    return total
+
+
+def pack(x: Instr) -> Instr:
+    """The int32 words that hold these 8- or 16-bit lanes in memory. Only on a GPU."""
+    return x.builder.pure("pack", dt.int32, x.lanes * x.dtype.size // 4, (x,))
 
 
 def shift_pair(low: Instr, high: Instr, count: Instr) -> Instr:
@@ -69,9 +109,8 @@ def round_to_int(x: Instr) -> Instr:
 
 def narrow(x: Instr, dtype: dt.DType) -> Instr:
     """An int32 that is known to fit the 8- or 16-bit `dtype`: x86 packs those faster than it truncates."""
-    return (
-        narrow_saturating(x, dtype) if "narrow_saturating" in x.builder.target.intrinsics else x.cast(dtype)
-    )
+    native = _native("narrow", dtype, x)
+    return x.cast(dtype) if native is None else native
 
 
 def narrow_saturating(x: Instr, dtype: dt.DType) -> Instr:
@@ -112,6 +151,12 @@ def widen_half(bits: Instr, half: dt.DType) -> Instr:
     normal = (magnitude << 13) + b.select(magnitude >= 0x7C00, b.const(224 << 23, dt.int32), 112 << 23)
     subnormal = (magnitude.cast(dt.float32) * 2.0**-24).bitcast(dt.int32)
     return (b.select(magnitude < 0x400, subnormal, normal) | ((word & 0x8000) << 16)).bitcast(dt.float32)
+
+
+def round_operand(x: Instr, half: dt.DType) -> Instr:
+    """`round_to_half`, except that a subnormal number may become 0, as it would in a `dot`."""
+    native = _native(f"round_operand_{half}", dt.uint16, x)
+    return round_to_half(x, half) if native is None else native
 
 
 def round_to_half(x: Instr, half: dt.DType) -> Instr:

@@ -21,6 +21,7 @@ instruction have the same lanes, and the same type unless noted.
 | cast | | | integers wrap; floats truncate and are in range; to bool is never asked |
 | bitcast | | | between types of one width |
 | pack | 8- or 16-bit lanes | | the int32 words that hold them in memory. Only on a GPU |
+| multiply_high | a, b | | the upper half of a uint32 product. Only where the Target lists it |
 | shuffle | vectors | lane numbers | picks from the args laid end to end: splat, join, extract, permute |
 | load | index[, mask] | Access | consecutive lanes, or a gather if the index is a vector. Masked-off lanes read 0 |
 | store | index, value[, mask] | Access | likewise |

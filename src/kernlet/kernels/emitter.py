@@ -36,12 +36,19 @@ class Emitter(Builder):
         super().__init__(target)
         self._buffers: dict[tuple[Storage, dt.DType], Buffer] = {}
         self._slots: dict[int, int] = {}
+        self._redirected: dict[Storage, Buffer] = {}
 
     def buffer_of(self, storage: Storage, dtype: dt.DType) -> Buffer:
+        if storage in self._redirected:
+            return self._redirected[storage]
         key = storage, elements.memory_type(dtype)
         if key not in self._buffers:
             self._buffers[key] = self.buffer(key[1], self._slots.setdefault(storage.slot, len(self._slots)))
         return self._buffers[key]
+
+    def redirect(self, storage: Storage, dtype: dt.DType, to: Storage, offset: Instr) -> None:
+        """From here on, the storage's elements are found at that offset in another."""
+        self._redirected[storage] = self.rebased(self.buffer_of(to, dtype), offset)
 
     def built(self, name: str, work: Size) -> Built:
         return Built(name, self.kernel, [storage for storage, _ in self._buffers], work)
@@ -125,7 +132,12 @@ class Point:
 
     def _evaluate_index(self, term: Term) -> Instr:
         assert term.view is not None
-        return self._spread(self.position(term.view).cast(term.dtype), self.step(term.view))
+        view = term.view
+        if term.dtype.is_integer and term.dtype.size > self.b.index.size:  # the offset may be no index
+            first = self.position(view._replace(offset=0)).cast(term.dtype) + view.offset
+        else:
+            first = self.position(view).cast(term.dtype)
+        return self._spread(first, self.step(view))
 
     def _evaluate_apply(self, term: Term) -> Instr:
         args = [self.evaluate(arg) for arg in term.args]

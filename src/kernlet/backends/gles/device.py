@@ -27,6 +27,13 @@ if TYPE_CHECKING:
 _SOFTWARE = ("llvmpipe", "softpipe", "swiftshader")
 # llvmpipe silently stops an invocation after 65,535 passes through loops, and leaving a loop takes one.
 _LLVMPIPE_LOOP_STEPS = 65535 // 2
+_INTRINSICS = {"multiply_high": "multiply_high({0}, {1})"}
+# The standard allows these to round otherwise, and to mistreat infinities and tiny numbers.
+_NVIDIA_INTRINSICS = {
+    "widen_float16": "unpackHalf2x16({0}).x",
+    "round_to_float16": "packHalf2x16(vec2({0}, 0.0))",
+    "positive_power": "exp2(log2({0}) * {1})",
+}
 
 
 class GLESDevice(GpuDevice):
@@ -44,6 +51,7 @@ class GLESDevice(GpuDevice):
         self.is_gpu = not any(name in self.name.lower() for name in _SOFTWARE)
         offered = extensions.split() if self.limits.extensions else []
         self._shader5 = next((e for e in ("GL_EXT_gpu_shader5", "GL_OES_gpu_shader5") if e in offered), None)
+        self._intrinsics = _INTRINSICS | (_NVIDIA_INTRINSICS if "NVIDIA" in version and offered else {})
 
     @cached_property
     def target(self) -> Target:
@@ -52,6 +60,7 @@ class GLESDevice(GpuDevice):
         return Target(
             work_groups=True,
             vector_bytes=WIDEST_ACCESS,
+            intrinsics=frozenset(self._intrinsics),
             has_float64=False,
             compute_units=units,
             max_group_size=self.limits.group_size,
@@ -63,7 +72,7 @@ class GLESDevice(GpuDevice):
     def generate(self, kernel: Kernel) -> str:
         from kernlet.backends.gles.dialect import generate
 
-        return generate(kernel, self.target, self._shader5)
+        return generate(kernel, self.target, self._shader5, self._intrinsics)
 
     def compile(self, sources: Sequence[str]) -> bytes:
         with self._context:
@@ -73,7 +82,7 @@ class GLESDevice(GpuDevice):
         with self._context:
             return load_all(self._context, bytes(code))
 
-    def _create(self, nbytes: int, usage: int = api.GL_DYNAMIC_COPY) -> Memory:
+    def _create(self, nbytes: int, usage: int = api.GL_STATIC_DRAW) -> Memory:
         name = c_uint()
         gl.glGenBuffers(1, byref(name))
         memory = Memory(name.value, nbytes, self)

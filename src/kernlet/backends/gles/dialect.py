@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 from kernlet.backends.gles.programs import BINDINGS, NUMBERS
 from kernlet.backends.gpu.printer import COMPONENTS, Printer
@@ -19,6 +20,7 @@ from kernlet.ir.rewrites.words import AccessWords
 from kernlet.ir.target import Target
 
 _TYPES = {dt.bool_: "bool", dt.int32: "int", dt.uint32: "uint", dt.float32: "float"}
+_MULTIPLY_HIGH = "uint multiply_high(uint a, uint b) { uint h, l; umulExtended(a, b, h, l); return h; }"
 _REWRITES = (
     MoveFloat64AsBits,
     SplitVectors,
@@ -30,9 +32,9 @@ _REWRITES = (
 )
 
 
-def generate(kernel: Kernel, target: Target, shader5: str | None) -> str:
+def generate(kernel: Kernel, target: Target, shader5: str | None, intrinsics: Mapping[str, str]) -> str:
     """`shader5` names the extension that offers `precise` and `fma`, if there is one."""
-    return _GLSL(lower(kernel, target, _REWRITES), target.max_allocations, shader5).source()
+    return _GLSL(lower(kernel, target, _REWRITES), target.max_allocations, shader5, intrinsics).source()
 
 
 class _GLSL(Printer):
@@ -41,8 +43,10 @@ class _GLSL(Printer):
     types = _TYPES
     barrier = "memoryBarrierShared(); barrier();"
 
-    def __init__(self, kernel: Kernel, max_blocks: int, shader5: str | None) -> None:
-        templates = {"abs": "abs({0})", "rint": "roundEven({0})"}
+    def __init__(
+        self, kernel: Kernel, max_blocks: int, shader5: str | None, intrinsics: Mapping[str, str]
+    ) -> None:
+        templates = {"abs": "abs({0})", "rint": "roundEven({0})", **intrinsics}
         if shader5:
             templates["fma"] = "fma({0}, {1}, {2})"
         super().__init__(kernel, templates)
@@ -100,6 +104,7 @@ class _GLSL(Printer):
         return "\n".join(
             [
                 *lines,
+                _MULTIPLY_HIGH,
                 "void main() {",
                 "  int group = int(gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x);",
                 "  int item = int(gl_LocalInvocationID.x);",

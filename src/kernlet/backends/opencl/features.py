@@ -19,9 +19,20 @@ uint round_to_float16(float x) { any_ushort h; vstore_half_rte(x, 0, (half*)&h);
 _BASE_INTRINSICS = {
     "widen_float16": "widen_float16({0})",
     "round_to_float16": "round_to_float16({0})",
+    "multiply_high": "mul_hi({0}, {1})",
     "round_to_int": "convert_int_rte({0})",
     "add_saturating": "add_sat({0}, {1})",
     "subtract_saturating": "sub_sat({0}, {1})",
+}
+_NVIDIA = """\
+uint shift_pair(uint low, uint high, uint count) {
+asm("shf.r.wrap.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(count)); return low;
+}
+"""
+# The standard leaves the error of the native functions to the vendor.
+_NVIDIA_INTRINSICS = {
+    "shift_pair": "shift_pair({0}, {1}, {2})",
+    "positive_power": "native_exp2(native_log2({0}) * {1})",
 }
 _BYTES = {"s": ("int8", "char4"), "u": ("uint8", "uchar4")}
 
@@ -45,6 +56,9 @@ def features(device: pyopencl.Device, use_extensions: bool) -> Features:
                 name = f"dot_{left_type}_{right_type}"
                 prelude += f"int {name}(int total, int a, int b) {{\n{body}\n}}\n"
                 intrinsics[name] = name + "({0}, {1}, {2})"
+    if _nvidia_generation(device, extensions) >= (3, 5):
+        prelude += _NVIDIA
+        intrinsics |= _NVIDIA_INTRINSICS
     config, flags = device.single_fp_config, pyopencl.device_fp_config
     options = "-cl-fp32-correctly-rounded-divide-sqrt" if config & flags.CORRECTLY_ROUNDED_DIVIDE_SQRT else ""
     return Features(
@@ -52,12 +66,16 @@ def features(device: pyopencl.Device, use_extensions: bool) -> Features:
     )
 
 
+def _nvidia_generation(device: pyopencl.Device, extensions: set[str]) -> tuple[int, int]:
+    if "cl_nv_device_attribute_query" not in extensions:
+        return 0, 0
+    return device.compute_capability_major_nv, device.compute_capability_minor_nv
+
+
 def _dot(device: pyopencl.Device, extensions: set[str], left: str, right: str) -> str | None:
     """The body of a 4-way dot product of signed ("s") or unsigned ("u") bytes."""
     a, b = f"as_{_BYTES[left][1]}(a)", f"as_{_BYTES[right][1]}(b)"
-    if "cl_nv_device_attribute_query" in extensions and (
-        (device.compute_capability_major_nv, device.compute_capability_minor_nv) >= (6, 1)
-    ):
+    if _nvidia_generation(device, extensions) >= (6, 1):
         instruction = f"dp4a.{left}32.{right}32 %0, %1, %2, %0;"
         return f'asm("{instruction}" : "+r"(total) : "r"(a), "r"(b)); return total;'
     if "cl_khr_integer_dot_product" in extensions:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterator
@@ -15,9 +16,11 @@ from typing import Any
 
 from kernlet.core import dtypes as dt
 from kernlet.ir.builder import number
+from kernlet.ir.intrinsics import shift_pair
 from kernlet.ir.nodes import Access, Instr
 from kernlet.ir.rewrites.packing import pack, unpack
 from kernlet.ir.rewrites.replay import Rewrite
+from kernlet.ir.target import Target
 
 Lanes = Instr | list[Instr]
 
@@ -30,9 +33,18 @@ def _lanes(scalars: list[Instr]) -> Lanes:
     return scalars if len(scalars) > 1 else scalars[0]
 
 
+def _in_words(scalars: list[Instr]) -> list[tuple[Instr, ...]]:
+    per_word = 4 // scalars[0].dtype.size
+    return [tuple(scalars[start : start + per_word]) for start in range(0, len(scalars), per_word)]
+
+
 class SplitVectors(Rewrite):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._sources: dict[tuple[Instr, ...], Instr] = {}  # the words that narrow scalars were taken from
+
     def concerns(self, instr: Instr) -> bool:
-        return instr.lanes > 1 or instr.op in ("shuffle", "load", "store", "prefetch")
+        return instr.lanes > 1 or instr.op in ("shuffle", "pack", "load", "store", "prefetch")
 
     def constant(self, instr: Instr) -> Lanes:
         if isinstance(instr.attr, tuple):
@@ -47,6 +59,9 @@ class SplitVectors(Rewrite):
             case "shuffle":
                 joined = [scalar for vector in scalars for scalar in vector]
                 return _lanes([joined[lane] for lane in instr.attr])
+            case "pack":
+                words = self._pack(*scalars)
+                return _lanes([words[lane].cast(dt.int32) for lane in range(words.lanes)])
             case "load":
                 return _lanes(self._load(instr, *scalars))
             case "store":
@@ -71,31 +86,52 @@ class SplitVectors(Rewrite):
             yield piece, index[piece]
             start = piece.stop
 
+    def _unpack(self, words: Instr, dtype: dt.DType) -> list[Instr]:
+        scalars = unpack(words, dtype)
+        if dtype.size < 4:
+            for lane, fields in enumerate(_in_words(scalars)):
+                self._sources[fields] = words[lane]
+        return scalars
+
+    def _pack(self, scalars: list[Instr]) -> Instr:
+        if scalars[0].dtype.size >= 4:
+            return pack(scalars)
+        words = _in_words(scalars)
+        return self.b.join([self._sources[word] if word in self._sources else pack(word) for word in words])
+
+    def _emit_load(self, instr: Instr, at: Instr, wanted: Instr, dtype: dt.DType, lanes: int = 1) -> Instr:
+        if number(wanted) is False:
+            return self.b.const(0, dtype, lanes)
+        args = (at,) if number(wanted) else (at, wanted)
+        return self.b.emit("load", dtype, lanes, args, _access(instr, dtype.size * lanes))
+
     def _load(self, instr: Instr, index: list[Instr], mask: list[Instr] | None = None) -> list[Instr]:
-        b, dtype = self.b, instr.dtype
+        b, dtype, (buffer, aligned) = self.b, instr.dtype, instr.attr
         mask = mask or [b.const(True, dt.bool_)] * instr.lanes
-
-        def load(at: Instr, wanted: Instr, dtype: dt.DType, lanes: int = 1) -> Instr:
-            if number(wanted) is False:
-                return b.const(0, dtype, lanes)
-            args = (at,) if number(wanted) else (at, wanted)
-            return b.emit("load", dtype, lanes, args, _access(instr, dtype.size * lanes))
-
+        is_run = buffer.space == "global" and len(index) == len(set(mask)) == 1
+        if is_run and dtype.size == buffer.dtype.size and aligned * dtype.size < 4 and instr.lanes % 4 == 0:
+            return self._load_shifted(instr, index[0], mask[0])
         values = []
         for piece, ats in self._pieces(instr, index):
-            whole = _all(mask[piece])
+            # An aligned piece is inside the memory if any of its lanes is: allocations are whole vectors.
+            wanted = functools.reduce(operator.or_, dict.fromkeys(mask[piece]))
             if len(ats) == 1:
-                values.append(load(ats[0], whole, dtype))
+                values.append(self._emit_load(instr, ats[0], wanted, dtype))
                 continue
-            loaded = unpack(load(ats[0], whole, dt.uint32, len(ats) * dtype.size // 4), dtype)
-            if len(set(mask[piece])) > 1:
-                variables = [b.var(value) for value in loaded]
-                with b.when(~whole):
-                    for variable, at, wanted in zip(variables, ats, mask[piece], strict=True):
-                        variable.set(load(at, wanted, dtype))
-                loaded = [variable.get() for variable in variables]
-            values += loaded
+            words = self._emit_load(instr, ats[0], wanted, dt.uint32, len(ats) * dtype.size // 4)
+            pairs = zip(mask[piece], self._unpack(words, dtype), strict=True)
+            values += [value if on is wanted else b.select(on, value, 0) for on, value in pairs]
         return values
+
+    def _load_shifted(self, instr: Instr, index: Instr, wanted: Instr) -> list[Instr]:
+        """Narrow lanes that start anywhere in a word, from the words that they touch."""
+        b, per_word = self.b, 4 // instr.dtype.size
+        first, last = index & -per_word, index + (instr.lanes - 1) & -per_word
+        starts = [*(first + lane for lane in range(0, instr.lanes, per_word)), last]
+        words = [self._emit_load(instr, start, wanted, dt.uint32) for start in starts]
+        shift = (index & per_word - 1).cast(dt.uint32) * instr.dtype.bits
+        shifted = [shift_pair(low, high, shift) for low, high in itertools.pairwise(words)]
+        return self._unpack(b.join(shifted), instr.dtype)
 
     def _store(
         self, instr: Instr, index: list[Instr], values: list[Instr], mask: list[Instr] | None = None
@@ -111,7 +147,7 @@ class SplitVectors(Rewrite):
 
         for piece, ats in self._pieces(instr, index):
             whole = _all(mask[piece])
-            store(ats[0], pack(values[piece]) if len(ats) > 1 else values[piece.start], whole)
+            store(ats[0], self._pack(values[piece]) if len(ats) > 1 else values[piece.start], whole)
             if len(set(mask[piece])) > 1:
                 with b.when(~whole):
                     for at, value, wanted in zip(ats, values[piece], mask[piece], strict=True):

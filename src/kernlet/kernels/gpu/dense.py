@@ -1,36 +1,29 @@
-"""Convolutions and matrix products. A work-item sums a tile of a few pixels by a few channels in registers.
+"""Convolutions and matrix products. A work-item sums a few pixels by a few channels in registers.
 
-Where the tiles alone would leave the device idle, a team of work-items shares each tile's sum.
+Where that alone would leave the device idle, a team of work-items shares each sum.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.sizes import Size
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
-from kernlet.ir.intrinsics import dot_name
+from kernlet.ir.intrinsics import dot_name, pack
 from kernlet.ir.nodes import Instr, Operand
-from kernlet.ir.rewrites.packing import pack
 from kernlet.ir.target import Target
 from kernlet.kernels import terms
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.gpu import budget
-from kernlet.kernels.gpu.operands import CHANNELS, finish, input_point, input_vector
+from kernlet.kernels.gpu.operands import CHANNELS, finish, input_point, weights_vector
+from kernlet.kernels.gpu.tiles import Tile
 from kernlet.kernels.terms import Contraction, Job
 from kernlet.kernels.words import Words, permute_last, split_axis
 
-_STEP_WORDS = 4  # of the input's depth, in one loop step
-
-
-class Tile(NamedTuple):
-    pixels: int
-    vectors: int
-    team_size: int
-    group_size: int
+_STEP_WORDS = 4  # of the input's depth, in one step
 
 
 def _words(x_type: dt.DType, w_type: dt.DType, target: Target) -> Words:
@@ -40,11 +33,11 @@ def _words(x_type: dt.DType, w_type: dt.DType, target: Target) -> Words:
 
 
 def _step_words(depth: Size, words: Words) -> int:
-    """As many as one load can bring, unless much of that would be padding."""
+    """As many as one load can bring, but never so many that an even depth loses its alignment."""
     count = sizes.ceil_div(depth, words.depth)
-    if not isinstance(count, int) or count > 4 * _STEP_WORDS and count % 2:
+    if not isinstance(count, int):
         return _STEP_WORDS
-    return count if count <= _STEP_WORDS else _STEP_WORDS if count % _STEP_WORDS in (0, 3) else 2
+    return count if count <= _STEP_WORDS else 2 if count % _STEP_WORDS == 2 else _STEP_WORDS
 
 
 def pack_weights(node: Value, target: Target) -> Value:
@@ -52,37 +45,18 @@ def pack_weights(node: Value, target: Target) -> Value:
     x, w = node.inputs[:2]
     words = _words(x.dtype, w.dtype, target)
     *leading, height, width, depth, channels = w.shape
-    step = _step_words(depth, words) * words.depth
-    w = split_axis(
-        split_axis(p.reshape(w, (*leading, height * width, depth, channels)), -2, step), -1, CHANNELS
-    )
+    step_words = _step_words(depth, words)
+    w = p.reshape(w, (*leading, height * width, depth, channels))
+    w = split_axis(split_axis(w, -2, step_words * words.depth), -1, CHANNELS)
     *_, steps, _, vectors, _ = w.shape
-    shape = (*leading, height * width, steps * (step // words.depth), words.depth, vectors * CHANNELS)
+    shape = (*leading, height * width, steps * step_words, words.depth, vectors * CHANNELS)
     return permute_last(p.reshape(w, shape), (1, 0))
 
 
-def choose_tile(images: int, pixels: int, vectors: int, steps: int, word_bytes: int, target: Target) -> Tile:
-    """The largest tile that keeps the device busy, with the help of teams."""
-    wanted = budget.busy_items(target) // 4
-    group_size = budget.power_below(min(128, target.max_group_size))
-    for height, width in ((4, 2), (4, 1), (2, 1), (1, 1)):
-        if height > pixels or width > vectors or (width > 1 and target.compute_units < 16):
-            continue
-        tiles = images * -(-pixels // height) * -(-vectors // width)
-        fits = group_size * height * width * CHANNELS * word_bytes <= target.shared_bytes
-        team_size = budget.power_below(min(2 * wanted // tiles, steps // 2, group_size // 4 if fits else 1))
-        if tiles * team_size >= wanted:
-            break
-    return Tile(height, width, team_size, group_size)
+class Product:
+    """A contraction as matrices: for each image, pixels by steps times steps by vectors of channels."""
 
-
-def build(job: Job, target: Target) -> Built:
-    return _Nest(job, target).build()
-
-
-class _Nest:
     def __init__(self, job: Job, target: Target) -> None:
-        self.b = Emitter(target)
         self.job = job
         self.spec: Contraction = job.anchor
         spec = self.spec
@@ -90,97 +64,128 @@ class _Nest:
         self.step_words = _step_words(spec.x_shape[-1], self.words)
         self.depth_steps = sizes.ceil_div(spec.x_shape[-1], self.step_words * self.words.depth)
         self.steps = spec.taps[0] * spec.taps[1] * self.depth_steps
-        # A tile's pixels share their weights, so it may span the images that do.
+        # Leading axes that share their weights count as further pixels.
         own = max((axis + 1 for axis, stride in enumerate(spec.weights.strides) if stride != 0), default=0)
         self.image_shape, self.pixel_shape = job.shape[:own], job.shape[own:-1]
-        self.pixels = sizes.product(self.pixel_shape)
+        self.images, self.pixels = sizes.product(self.image_shape), sizes.product(self.pixel_shape)
         self.vectors = sizes.ceil_div(job.shape[-1], CHANNELS)
-        extents = (sizes.product(self.image_shape), self.pixels, self.vectors, self.steps)
-        self.tile = choose_tile(*(max(sizes.guess(n), 1) for n in extents), self.words.dtype.size, target)
-        # Neighbouring work-items take neighbouring vectors, and then further pixels.
-        columns = sizes.ceil_div(self.vectors, self.tile.vectors)
-        self.across = 8 if not isinstance(columns, int) else min(range(8, 3, -1), key=lambda n: -columns % n)
-        self.across = min(self.across, columns) if isinstance(columns, int) else self.across
-        self.extents = [
-            *self.image_shape,
-            sizes.ceil_div(columns, self.across),
-            sizes.ceil_div(self.pixels, self.tile.pixels),
-            self.across,
-        ]
 
-    def build(self) -> Built:
-        b, tile, job = self.b, self.tile, self.job
-        steps = sizes.ceil_div(self.steps, tile.team_size) * (
-            1 + tile.pixels * budget.window_steps(self.spec.x)
+
+class Nest:
+    """Reads the operands straight from global memory, and leaves their reuse to the caches."""
+
+    def __init__(self, product: Product, tile: Tile, target: Target) -> None:
+        self.b = b = Emitter(target)
+        self.product = product
+        self.tile = tile
+        rows, columns = tile.pixels * tile.down, tile.vectors * tile.across
+        extents = [sizes.ceil_div(product.pixels, rows), sizes.ceil_div(product.vectors, columns)]
+        b.kernel.group_size, b.kernel.tasks = tile.group_size, product.images * sizes.product(extents)
+        *self.image, row, column = b.unravel(b.id("group"), [*product.image_shape, *extents])
+        self.first_pixel, self.first_vector = row * rows, column * columns
+        self.member, self.down, self.across = b.unravel(
+            b.id("item"), (tile.team_size, tile.down, tile.across)
         )
-        budget.require_steps(b.target, steps + tile.pixels * tile.vectors * budget.window_steps(job.term))
+        if length := tile.shared_words(product.step_words):
+            self.shared = b.array(product.words.dtype, length, "shared")
+        zero = b.const(0, product.words.dtype, CHANNELS)
+        self.totals = [[b.var(zero) for _ in range(tile.vectors)] for _ in range(tile.pixels)]
+
+    def build(self, condition: Size) -> Built:
+        b, tile, product, job = self.b, self.tile, self.product, self.product.job
+        b.kernel.tasks *= condition
+        steps = sizes.ceil_div(product.steps, tile.team_size)
+        steps *= 1 + 2 * bool(tile.staged_steps) + tile.pixels * budget.window_steps(product.spec.x)
+        steps += tile.pixels * tile.vectors * budget.window_steps(job.term)
+        budget.require_steps(b.target, steps * condition)
+        self._sum()
+        totals = [total.get() for row in self.totals for total in row]
         if tile.team_size == 1:
-            with b.work_items(sizes.product(self.extents), tile.group_size) as number:
-                for part, total in enumerate(self._multiply(number, 0)):
-                    self._finish(number, part, total)
+            for part, total in enumerate(totals):
+                self._finish(part, total)
         else:
-            self._in_teams()
-        name = f"dense {self.spec.taps} {self.spec.x_shape[-1]} to {job.shape} tile {tuple(tile)}"
-        return b.built(name, sizes.product(job.shape) * (self.steps * self.step_words + terms.cost(job.term)))
+            self._merge(totals)
+        name = f"dense {product.spec.taps} {product.spec.x_shape[-1]} to {job.shape} tile {tuple(tile)}"
+        return b.built(name, sizes.product(job.shape) * (product.steps + terms.cost(job.term)))
 
-    def _in_teams(self) -> None:
-        b, tile, count = self.b, self.tile, sizes.product(self.extents)
-        teams, parts = tile.group_size // tile.team_size, tile.pixels * tile.vectors
-        b.kernel.group_size, b.kernel.tasks = tile.group_size, sizes.ceil_div(count, teams)
-        member, team = b.unravel(b.id("item"), (tile.team_size, teams))
-        number = b.id("group") * teams + team
-        shared = b.array(self.words.dtype, parts * tile.group_size * CHANNELS, "shared")
-        for part, total in enumerate(self._multiply(b.min(number, count - 1), member)):
-            b.store(shared, (b.id("item") + part * tile.group_size) * CHANNELS, total, aligned=CHANNELS)
+    def _row(self, row: Operand) -> Instr:
+        """Among the group's pixels."""
+        return self.down + self.b.value(row) * self.tile.down
+
+    def _column(self, column: Operand) -> Instr:
+        return self.across + self.b.value(column) * self.tile.across
+
+    def _sum(self) -> None:
+        b, tile, steps = self.b, self.tile, self.product.steps
+        # Every member makes the same number of trips, which lets the driver unroll them.
+        with b.loop(0, sizes.ceil_div(steps, tile.team_size)) as trip:
+            step = trip * tile.team_size + self.member
+            live = None if sizes.divides(tile.team_size, steps) else step < steps
+            self._add_step(
+                lambda row: self._input(row, step, live),
+                lambda word, column: self._weights(step * self.product.step_words + word, column, live),
+            )
+
+    def _add_step(self, inputs: Callable[[Instr], Instr], weights: Callable[[int, Instr], Instr]) -> None:
+        words = self.product.words
+        rows = [inputs(self._row(row)) for row in range(self.tile.pixels)]
+        for column in range(self.tile.vectors):
+            vectors = [weights(word, self._column(column)) for word in range(self.product.step_words)]
+            for x, totals in zip(rows, self.totals, strict=True):
+                total = totals[column].get()
+                for word, w in enumerate(vectors):
+                    total = words.multiply_add(total, x[word], w)
+                totals[column].set(total)
+
+    # Operands in global memory. Rows and columns past the end repeat the last; steps that are not `live` are 0.
+
+    def _clamped(self, position: Instr, count: Size, multiple: int) -> Instr:
+        return position if sizes.divides(multiple, count) else self.b.min(position, count - 1)
+
+    def _input(self, row: Instr, step: Instr, live: Instr | None) -> Instr:
+        b, product, spec = self.b, self.product, self.product.spec
+        row = self._clamped(self.first_pixel + row, product.pixels, self.tile.pixels * self.tile.down)
+        pixel = [*self.image, *b.unravel(row, product.pixel_shape)]
+        *tap, depth_step = b.unravel(step, (*spec.taps, sizes.maximum(product.depth_steps, 1)))
+        lanes = product.step_words * product.words.depth
+        point, inside = input_point(b, spec, pixel, tap, depth_step * lanes, lanes, live)
+        x = point.vector(spec.x)
+        x = self._as_words(x if point.mask is None else b.select(point.mask, x, 0))
+        if inside is not None:
+            x = b.select(inside, x, self._as_words(b.value(Point(b, []).evaluate(spec.fill), lanes=lanes)))
+        return x if live is None else b.select(live, x, 0)
+
+    def _weights(self, word: Instr, column: Instr, live: Instr | None) -> Instr:
+        product, tile = self.product, self.tile
+        vector = self._clamped(self.first_vector + column, product.vectors, tile.vectors * tile.across)
+        lanes = CHANNELS * product.words.depth
+        at = word * product.vectors + vector
+        return self._as_words(weights_vector(self.b, product.spec, self.image, at, lanes, live))
+
+    def _as_words(self, x: Instr) -> Instr:
+        words = self.product.words
+        return x.cast(words.dtype) if words.depth == 1 else pack(x)
+
+    # Results
+
+    def _merge(self, totals: Sequence[Instr]) -> None:
+        """Each member adds up, and finishes, some of the team's vectors."""
+        b, tile, item = self.b, self.tile, self.b.id("item")
+        for part, total in enumerate(totals):
+            b.store(self.shared, (item + part * tile.group_size) * CHANNELS, total, aligned=CHANNELS)
         b.barrier()
-        with b.when(number < count), b.loop(member, parts, tile.team_size) as own:
-            total = b.var(b.const(0, self.words.dtype, CHANNELS))
-            with b.loop(0, tile.team_size) as other:
-                at = (own * tile.group_size + other * teams + team) * CHANNELS
-                total.set(total.get() + b.load(shared, at, CHANNELS, aligned=CHANNELS))
-            self._finish(number, own, total.get())
+        teams = tile.down * tile.across
+        with b.loop(self.member, len(totals), tile.team_size) as own:
+            total = b.var(b.const(0, self.shared.dtype, CHANNELS))
+            with b.loop(0, tile.group_size, teams) as other:
+                at = (own * tile.group_size + item % teams + other) * CHANNELS
+                total.set(total.get() + b.load(self.shared, at, CHANNELS, aligned=CHANNELS))
+            self._finish(own, total.get())
 
-    def _place(self, number: Instr, row: Operand, column: Operand) -> tuple[list[Instr], Instr, Instr]:
-        """The image, pixel and vector of a part of a tile. The last two may lie past the end."""
-        *image, block, pixels, across = self.b.unravel(number, self.extents)
-        vector = (block * self.tile.vectors + column) * self.across + across
-        return image, pixels * self.tile.pixels + row, vector
-
-    def _multiply(self, number: Instr, first_step: Operand) -> list[Instr]:
-        b, spec, tile, words = self.b, self.spec, self.tile, self.words
-        assert spec.weights.view is not None
-        image = self._place(number, 0, 0)[0]
-        rows = [b.min(self._place(number, row, 0)[1], self.pixels - 1) for row in range(tile.pixels)]
-        pixels = [[*image, *b.unravel(row, self.pixel_shape)] for row in rows]
-        vectors = [b.min(self._place(number, 0, v)[2], self.vectors - 1) for v in range(tile.vectors)]
-        weights = b.buffer_of(spec.weights.attr, spec.weights.dtype)
-        panel, vector_elements = Point(b, image).position(spec.weights.view), CHANNELS * words.depth
-        totals = [[b.var(b.const(0, words.dtype, CHANNELS)) for _ in vectors] for _ in pixels]
-        with b.loop(first_step, self.steps, tile.team_size) as step:
-            *tap, depth_step = b.unravel(step, (*spec.taps, self.depth_steps))
-            inputs = [self._input_words(pixel, tap, depth_step) for pixel in pixels]
-            for word in range(self.step_words):
-                line = panel + (step * self.step_words + word) * (self.vectors * vector_elements)
-                for column, vector in enumerate(vectors):
-                    w = b.load(
-                        weights,
-                        line + vector * vector_elements,
-                        CHANNELS,
-                        dtype=words.dtype if words.depth > 1 else None,
-                        aligned=vector_elements,
-                    ).cast(words.dtype)
-                    for x, row in zip(inputs, totals, strict=True):
-                        row[column].set(words.multiply_add(row[column].get(), x[word], w))
-        return [total.get() for row in totals for total in row]
-
-    def _input_words(self, pixel: list[Instr], tap: list[Instr], depth_step: Instr) -> Instr:
-        b, depth = self.b, self.words.depth
-        lanes = self.step_words * depth
-        x = input_vector(self.spec, *input_point(b, self.spec, pixel, tap, depth_step * lanes, lanes))
-        return (x if depth == 1 else pack([x[lane] for lane in range(lanes)])).cast(self.words.dtype)
-
-    def _finish(self, number: Instr, part: Operand, total: Instr) -> None:
-        b = self.b
-        image, pixel, vector = self._place(number, *b.unravel(b.value(part), self.tile[:2]))
-        with b.when((pixel < self.pixels) & (vector < self.vectors)):
-            finish(b, self.job, [*image, *b.unravel(pixel, self.pixel_shape)], vector * CHANNELS, total)
+    def _finish(self, part: Operand, total: Instr) -> None:
+        b, product = self.b, self.product
+        row, column = b.unravel(b.value(part), self.tile[:2])
+        pixel, vector = self.first_pixel + self._row(row), self.first_vector + self._column(column)
+        with b.when((pixel < product.pixels) & (vector < product.vectors)):
+            place = [*self.image, *b.unravel(pixel, product.pixel_shape)]
+            finish(b, product.job, place, vector * CHANNELS, total)

@@ -14,7 +14,7 @@ from kernlet.ir.target import Target
 from kernlet.kernels import terms
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.gpu import budget
-from kernlet.kernels.gpu.operands import CHANNELS, finish, input_point, input_vector
+from kernlet.kernels.gpu.operands import CHANNELS, finish, input_point, weights_vector
 from kernlet.kernels.terms import Contraction, Job
 from kernlet.kernels.words import split_axis
 
@@ -30,24 +30,23 @@ def pack_weights(node: Value, target: Target) -> Value:
 def build(job: Job, target: Target) -> Built:
     b = Emitter(target)
     spec: Contraction = job.anchor
-    assert spec.weights.view is not None
     rows, columns = spec.taps
     extents = [*job.shape[:-1], sizes.ceil_div(job.shape[-1], CHANNELS)]
     dtype = dt.int32 if spec.x.dtype.size < 4 else spec.x.dtype
-    weights = b.buffer_of(spec.weights.attr, spec.weights.dtype)
     steps = rows * columns * (1 + budget.window_steps(spec.x))
     budget.require_steps(target, steps + budget.window_steps(job.term))
 
     with b.work_items(sizes.product(extents)) as item:
         *pixel, vector = b.unravel(item, extents)
         channel = vector * CHANNELS
-        first = Point(b, pixel[:-2]).position(spec.weights.view) + channel
         total = b.var(b.const(0, dtype, CHANNELS))
 
         def add(tap: Sequence[Operand]) -> None:
-            x = input_vector(spec, *input_point(b, spec, pixel, tap, channel, CHANNELS))
-            number = b.value(tap[0]) * columns + tap[1]
-            w = b.load(weights, first + number * (extents[-1] * CHANNELS), CHANNELS, aligned=CHANNELS)
+            point, inside = input_point(b, spec, pixel, tap, channel, CHANNELS)
+            x = point.vector(spec.x)
+            x = x if inside is None else b.select(inside, x, Point(b, []).evaluate(spec.fill))
+            number = (b.value(tap[0]) * columns + tap[1]) * extents[-1] + vector
+            w = weights_vector(b, spec, pixel[:-2], number, CHANNELS)
             total.set(b.fma(x.cast(dtype), w.cast(dtype), total.get()))
 
         if rows * columns <= _MOST_UNROLLED_TAPS:

@@ -8,15 +8,54 @@ from kernlet.ir.target import Target
 from kernlet.kernels import normalize, terms
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.gpu import budget
+from kernlet.kernels.gpu.sliding import SlidingPoint, sliding_tap
 from kernlet.kernels.gpu.wrapping import WrappingPoint, is_flat
 from kernlet.kernels.terms import Job
 
 _GROUP_SIZE = 256
+_RUN = 8  # results of a work-item along an axis on which a window slides
 
 
 def map_kernels(job: Job, target: Target) -> list[Built]:
     job = normalize.map_job(job)
     budget.require_steps(target, budget.window_steps(job.term))
+    axis, count = _sliding_axis(job), sizes.product(job.shape)
+    if axis is None:
+        return [_in_vectors(job, target, 1)]
+    slides = sizes.less(_RUN - 1, job.shape[axis]) * sizes.less(_RUN * budget.busy_items(target), count)
+    return [
+        *([_in_runs(job, target, axis, slides)] if slides != 0 else []),
+        *([_in_vectors(job, target, 1 - slides)] if slides != 1 else []),
+    ]
+
+
+def _built(b: Emitter, job: Job, condition: Size) -> Built:
+    b.kernel.tasks *= condition
+    return b.built(f"map {job.shape}", sizes.product(job.shape) * (terms.cost(job.term) + 2))
+
+
+def _sliding_axis(job: Job) -> int | None:
+    """An outer axis along which neighbours read much the same."""
+    rank, windows = len(job.shape), [term for term in terms.walk(job.term) if term.op == "window"]
+    if len(windows) != 1:
+        return None
+    return next((axis for axis in range(rank - 1) if sliding_tap(windows[0], rank, axis) is not None), None)
+
+
+def _in_runs(job: Job, target: Target, axis: int, condition: Size) -> Built:
+    """The lanes lie along `axis`. The last run moves back to be whole, and stores only what is new."""
+    b, extents = Emitter(target), list(job.shape)
+    extents[axis] = sizes.ceil_div(extents[axis], _RUN)
+    with b.work_items(sizes.product(extents), _GROUP_SIZE) as item:
+        place = b.unravel(item, extents)
+        first = place[axis] * _RUN
+        place[axis] = b.min(first, job.shape[axis] - _RUN)
+        value = SlidingPoint(b, place, axis, _RUN).evaluate(job.term)
+        Point(b, place, axis, _RUN, b.iota(_RUN) >= first - place[axis]).store(job.out, value)
+    return _built(b, job, condition)
+
+
+def _in_vectors(job: Job, target: Target, condition: Size) -> Built:
     b, lanes = Emitter(target), _lanes(job, target)
     count, columns = sizes.product(job.shape), job.shape[-1]
     wraps = len(job.shape) > 1 and not sizes.divides(lanes, columns)
@@ -32,11 +71,11 @@ def map_kernels(job: Job, target: Target) -> list[Built]:
                 write(WrappingPoint(b, job.shape, item * lanes, lanes))
             else:
                 *outer, vector = b.unravel(item, (*job.shape[:-1], columns // lanes))
-                write(Point(b, [*outer, vector * lanes], -1, lanes, aligned=lanes))
+                write(SlidingPoint(b, [*outer, vector * lanes], -1, lanes, aligned=lanes))
         if rest != 0:
             with b.otherwise():
                 write(Point(b, b.unravel(item + vectors * (lanes - 1), job.shape)))
-    return [b.built(f"map {job.shape}", count * (terms.cost(job.term) + 2))]
+    return _built(b, job, condition)
 
 
 def _lanes(job: Job, target: Target) -> int:

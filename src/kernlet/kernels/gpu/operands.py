@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.sizes import Size
+from kernlet.core.strided import Strided
 from kernlet.ir.nodes import Instr, Operand
 from kernlet.kernels import terms
 from kernlet.kernels.emitter import Emitter, Point
@@ -20,6 +22,10 @@ def lanes_below(b: Emitter, first: Operand, lanes: int, limit: Size) -> Instr | 
     return None if sizes.divides(lanes, limit) else b.value(first) + b.iota(lanes) < limit
 
 
+def _both(a: Instr | None, other: Instr | None) -> Instr | None:
+    return other if a is None else a if other is None else a & other
+
+
 def input_point(
     b: Emitter,
     spec: Contraction,
@@ -27,6 +33,7 @@ def input_point(
     tap: Sequence[Operand],
     channel: Operand,
     lanes: int,
+    guard: Instr | None = None,
 ) -> tuple[Point, Instr | None]:
     """Where a pixel of the result reads at a tap, and whether that is inside the input if it may not be."""
     place, inside = list(pixel), None
@@ -35,17 +42,24 @@ def input_point(
         at = b.value(pixel[axis]) * spec.strides[axis] + b.value(tap[axis]) * spec.dilations[axis] - before
         place[axis] = at
         if (before, after) != (0, 0):
-            within = at.cast(dt.uint32) < b.value(spec.x_shape[axis - 1], dt.uint32)
-            inside = within if inside is None else inside & within
+            inside = _both(inside, at.cast(dt.uint32) < b.value(spec.x_shape[axis - 1], dt.uint32))
     mask = lanes_below(b, channel, lanes, spec.x_shape[-1])
-    return Point(b, [*place, channel], -1, lanes, mask, aligned=lanes, guard=inside), inside
+    return Point(b, [*place, channel], -1, lanes, mask, aligned=lanes, guard=_both(inside, guard)), inside
 
 
-def input_vector(spec: Contraction, point: Point, inside: Instr | None) -> Instr:
-    """Padding reads as the fill, and lanes past the last channel as zero."""
-    b, value = point.b, point.vector(spec.x)
-    value = value if inside is None else b.select(inside, value, Point(b, []).evaluate(spec.fill))
-    return value if point.mask is None else b.select(point.mask, value, 0)
+def weights_vector(
+    b: Emitter,
+    spec: Contraction,
+    image: Sequence[Operand],
+    number: Instr,
+    lanes: int,
+    guard: Instr | None = None,
+) -> Instr:
+    """One of the vectors that an image's packed weights consist of."""
+    view = spec.weights.view
+    assert view is not None
+    weights = replace(spec.weights, view=Strided((), (*view.strides[: len(image)], 1), view.offset))
+    return Point(b, [*image, number * lanes], -1, lanes, aligned=lanes, guard=guard).vector(weights)
 
 
 def finish(b: Emitter, job: Job, pixel: Sequence[Operand], channel: Operand, total: Instr) -> None:

@@ -7,11 +7,14 @@ teams. Where that leaves the device idle, several teams take shares of the axes 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
+from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.sizes import Size
+from kernlet.ir import intrinsics
 from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.target import Target
 from kernlet.kernels import normalize, terms
@@ -24,6 +27,7 @@ from kernlet.kernels.stages import Partials
 from kernlet.kernels.terms import Job, Term
 
 _GROUP_SIZE = 256
+_ALONG, _ACROSS, _WORDS = 16, 8, False
 _NEIGHBOURS = 32  # work-items whose loads should lie side by side
 _LOADS_AT_ONCE = 4
 _STEPS_PER_ITEM = 8  # that repay the merge within a team
@@ -51,6 +55,35 @@ def reduce_kernels(job: Job, target: Target) -> list[Built]:
     return built
 
 
+def _source(body: Term) -> Term:
+    """What it casts, or itself."""
+    return body.args[0] if body.op == "apply" and body.attr == "cast" else body
+
+
+def _most_in_int32(reduction: Reduction) -> int:
+    """For a lone 64-bit sum of narrow integers, how many of them a share can add up in 32 bits. Else 0."""
+    fold, *others = reduction.folds
+    source = _source(fold.args[0]).dtype
+    widens = fold.dtype.is_integer and fold.dtype.size == 8 and source.is_integer and source.size < 4
+    return (
+        2**31 >> source.bits if widens and fold.attr == "sum" and not others and not reduction.spreads else 0
+    )
+
+
+def _sums_in_words(source: Term, body: Term, lanes: int) -> bool:
+    return source.dtype.is_integer and source.dtype.size < 4 and body.dtype is dt.int32 and lanes >= 4
+
+
+def _word_sums(values: Instr, skipped: Instr) -> Instr:
+    """The sum of each word of narrow integers, without the first lanes."""
+    b, dtype = values.builder, values.dtype
+    words = intrinsics.pack(values)
+    ones = b.const(sum(1 << bit for bit in range(0, 32, dtype.bits)), dt.int32)
+    bits = skipped * dtype.bits - b.iota(words.lanes) * 32
+    factors = b.select(bits < 32, ones << b.clamp(bits, 0, 31), 0)
+    return intrinsics.dot(b.const(0, dt.int32), words, factors, dtype, dtype)
+
+
 def _vector_extent(reduction: Reduction) -> Size:
     """The length of the input's innermost axis."""
     return (reduction.reduced if reduction.along_reduced else reduction.kept)[-1]
@@ -61,11 +94,12 @@ def _lanes(reduction: Reduction, target: Target) -> int:
     if sizes.at_most(sizes.product(job.shape), budget.busy_items(target)):
         return 1
     lanes = min(budget.lanes_for(target, *reduction.folds), budget.copies(job.term))
+    lanes = min(lanes, _ALONG if reduction.along_reduced else _ACROSS)
     while sizes.at_most(extent, lanes - 1) and lanes > 1:
         lanes //= 2
     # Words that are not aligned are loaded one by one anyway, and then neighbours had better share lines.
     is_narrow = any(load.dtype.size < 4 for load in terms.loads(*reduction.folds))
-    return lanes if is_narrow or sizes.divides(lanes, extent) else 1
+    return lanes if is_narrow or _WORDS or sizes.divides(lanes, extent) else 1
 
 
 def _extents(reduction: Reduction, lanes: Size) -> tuple[list[Size], list[Size]]:
@@ -96,6 +130,8 @@ def _split(reduction: Reduction, target: Target, widest: int, lanes: Size, may_s
         team_size = group_size // (group_size // sizes.clamp(team_size, 1, group_size))
         shares = sizes.minimum(wanted, steps // _STEPS_PER_SHARE) // team_size
         shares = sizes.maximum(sizes.maximum(shares, sizes.ceil_div(fewest, team_size)), 1)
+        if most := _most_in_int32(reduction):
+            shares = sizes.maximum(shares, sizes.ceil_div(steps, most // widest))
     else:
         team_size = group_size // (group_size // sizes.clamp(sizes.maximum(team_size, fewest), 1, group_size))
     budget.require_steps(target, sizes.ceil_div(steps, team_size * shares) * passes)
@@ -150,53 +186,67 @@ class _Nest:
         first = vector * self.lanes
         return self.b.min(first, _vector_extent(self.reduction) - self.lanes) if self.overlaps else first
 
-    def _point(self, reduced: Sequence[Operand], axis: int, lanes: int) -> Point:
+    def _point(self, reduced: Sequence[Operand], axis: int, lanes: int, guard: Instr | None) -> Point:
         aligned = 1 if self.overlaps else lanes
-        return Point(self.b, [*self.place, *reduced], axis, lanes, given=self.given, aligned=aligned)
+        return Point(self.b, [*self.place, *reduced], axis, lanes, None, self.given, aligned, guard)
 
-    def _at_result(self, *more: Operand) -> Point:
-        return self._point(more, len(self.place) - 1, 1 if self.reduction.along_reduced else self.lanes)
+    def _at_result(self, *more: Operand, guard: Instr | None = None) -> Point:
+        return self._point(
+            more, len(self.place) - 1, 1 if self.reduction.along_reduced else self.lanes, guard
+        )
 
-    def _at(self, vector: list[Instr]) -> Point:
+    def _at(self, vector: list[Instr], guard: Instr | None = None) -> Point:
         if self.reduction.along_reduced:
-            return self._point([*vector[:-1], self._first_lane(vector[-1])], -1, self.lanes)
-        return self._at_result(*vector)
+            return self._point([*vector[:-1], self._first_lane(vector[-1])], -1, self.lanes, guard)
+        return self._at_result(*vector, guard=guard)
 
-    def _element(self, reducer: Reducer, fold: Term, step: Instr, counts: Instr | None) -> State:
-        b, vector = self.b, self.b.unravel(step, self.reduced)
-        position = step
-        if self.reduction.along_reduced:
-            columns = self._first_lane(vector[-1]) + b.iota(self.lanes)
-            position = step // self.reduced[-1] * self.reduction.reduced[-1] if vector[:-1] else b.value(0)
-            position = position + columns
-            if self.overlaps:
-                fresh = b.iota(self.lanes) >= vector[-1] * self.lanes - self._first_lane(vector[-1])
-                counts = fresh if counts is None else fresh & counts
-        return reducer.element(self._at(vector).vector(fold.args[0]), lambda: position, counts)
+    def _element(self, reducer: Reducer, body: Term, step: Instr, inside: Instr | None) -> State:
+        """The state of one vector, which counts for nothing unless it is `inside`."""
+        b, reduction, source = self.b, self.reduction, _source(body)
+        # A load that is switched off gives the identity of a sum for free.
+        guard = inside if reducer.op == "sum" and source.is_plain_load else None
+        if inside is not None and guard is None:
+            step = b.min(step, self.stop - 1)
+        vector = b.unravel(step, self.reduced)
+        point, counts = self._at(vector, guard), inside if guard is None else None
+        if not reduction.along_reduced:
+            return reducer.element(point.vector(body), lambda: step, counts)
+
+        first = self._first_lane(vector[-1])
+        repeated = vector[-1] * self.lanes - first if self.overlaps else b.value(0)
+        if reducer.op == "sum" and source.is_plain_load and _sums_in_words(source, body, self.lanes):
+            return (_word_sums(point.vector(source), repeated),)
+        fresh = b.iota(self.lanes) >= repeated
+        line = step // self.reduced[-1] if vector[:-1] else b.value(0)
+        position = line * reduction.reduced[-1] + first + b.iota(self.lanes)
+        return reducer.element(
+            point.vector(body), lambda: position, fresh if counts is None else fresh & counts
+        )
+
+    def _body(self, fold: Term) -> Term:
+        (body,) = fold.args
+        return replace(body, dtype=dt.int32) if _most_in_int32(self.reduction) else body
 
     def _fold(self, fold: Term) -> State:
-        b, team = self.b, self.team
-        reducer = Reducer(b, fold.attr, fold.args[0].dtype)
+        b, team, body = self.b, self.team, self._body(fold)
+        reducer = Reducer(b, fold.attr, body.dtype)
         own_steps = sizes.ceil_div(self.steps, team.size)
-        unroll = min(_LOADS_AT_ONCE, max(budget.copies(fold) // (4 * self.lanes), 1))
+        unroll = min(_LOADS_AT_ONCE, max(budget.copies(fold) // self.lanes, 1))
         unroll = min(unroll, max(own_steps, 1)) if isinstance(own_steps, int) else unroll
         is_exact = self.split.shares == 1 and sizes.divides(team.size * unroll, self.steps)
         state_lanes = 1 if self.reduction.along_reduced else self.lanes
 
-        def element(step: Instr) -> State:
-            inside = None if is_exact else step < self.stop
-            clamped = step if is_exact else b.min(step, self.stop - 1)
-            return self._element(reducer, fold, clamped, inside)
-
         def elements(trip: Instr) -> State:
             first = self.start + team.member + trip * (team.size * unroll)
-            states = [element(first + team.size * ahead) for ahead in range(unroll)]
+            steps = [first + team.size * ahead for ahead in range(unroll)]
+            states = [self._element(reducer, body, at, None if is_exact else at < self.stop) for at in steps]
             state = reduce(partial(reducer.merge, in_order=True), states)
-            return reducer.narrowed(tuple(b.value(part, lanes=self.lanes) for part in state), state_lanes)
+            return reducer.narrowed(tuple(b.value(part, lanes=state_lanes) for part in state), state_lanes)
 
         trips = sizes.ceil_div(own_steps, unroll)
         own = reducer.over(0, trips, 1, elements, state_lanes, trips)
-        return team.merged(reducer, own, for_all=self.reduction.spreads or len(self.reduction.folds) > 1)
+        value, *position = team.merged(reducer, own, self.reduction.spreads or len(self.reduction.folds) > 1)
+        return value.cast(fold.args[0].dtype), *position
 
     def _write(self, point: Point) -> None:
         point.store(self.reduction.job.out, point.evaluate(self.reduction.job.term))
@@ -215,10 +265,13 @@ class _Nest:
 class _Merge(_Nest):
     """The second kernel, whose elements are the states that the first has left."""
 
-    def _element(self, reducer: Reducer, fold: Term, step: Instr, counts: Instr | None) -> State:
+    def _body(self, fold: Term) -> Term:
+        return fold.args[0]
+
+    def _element(self, reducer: Reducer, body: Term, step: Instr, inside: Instr | None) -> State:
         assert self.partials is not None
-        point, (value, *position) = self._at_result(step), self.partials.parts
-        return reducer.element(point.evaluate(value), lambda: point.evaluate(*position), counts)
+        point, (value, *position) = self._at_result(step, guard=inside), self.partials.parts
+        return reducer.element(point.evaluate(value), lambda: point.evaluate(*position), inside)
 
     def _finish(self, state: State) -> None:
         self._write(self._at_result())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.sizes import Size
-from kernlet.ir.nodes import Instr, Operand
+from kernlet.ir.nodes import Operand
 from kernlet.kernels.emitter import Emitter
 from kernlet.kernels.reducers import Reducer, State, read
 
