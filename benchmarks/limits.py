@@ -15,7 +15,11 @@ STEPS, TASKS = 20_000, 64
 
 def _peak(words, threads):
     device = kl.device("cpu")
-    b, lanes, sums = Builder(device.target), device.target.vector_bytes // 4, 6 * (device.target.registers // 8)
+    b, lanes, sums = (
+        Builder(device.target),
+        device.target.vector_bytes // 4,
+        6 * (device.target.registers // 8),
+    )
     memory = b.buffer(words.dtype)
     with b.work_items(TASKS) as task:
         totals = [b.var(b.load(memory, i * lanes, lanes)) for i in range(sums)]

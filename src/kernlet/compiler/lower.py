@@ -66,15 +66,17 @@ def reads(job: Job) -> list[Term]:
     parts = vars(job.anchor).values() if hasattr(job.anchor, "__dict__") else ()
     source = getattr(job.anchor, "source", None)
     earlier = reads(replace(job, anchor=source)) if isinstance(source, Contraction) else []
+    earlier += [load for other in job.earlier for load in reads(other)]
     return [*earlier, *terms.loads(job.term, *(part for part in parts if isinstance(part, Term)))]
 
 
 def demands(job: Job) -> tuple[Size, Size]:
     """The multiplications and additions of a contraction, and the bytes that any job reads and writes."""
     spec, results = job.anchor, sizes.product(job.shape)
-    operations: Size = 0
+    operations = sum(demands(other)[0] for other in job.earlier)
     traffic = results * job.out.dtype.size + sum(
-        storage.nbytes for storage in {load.attr for load in reads(job)}
+        storage.nbytes
+        for storage in {load.attr for load in reads(job)} - {other.out.attr for other in job.earlier}
     )
     while isinstance(spec, Contraction):
         operations += 2 * results * sizes.product(spec.taps) * (1 if spec.depthwise else spec.x_shape[-1])

@@ -10,9 +10,20 @@ from typing import Any
 import numpy as np
 
 from kernlet.backends.device import ARENA, CONSTANTS, FIRST_OPERAND, Device
-from kernlet.compiler import integers, lower, margins, narrowing, relax, requantize, scales
+from kernlet.compiler import (
+    attention,
+    integers,
+    lower,
+    margins,
+    narrowing,
+    precision,
+    relax,
+    requantize,
+    scales,
+)
 from kernlet.compiler.fuse import Fusion
 from kernlet.core import cache, debug, sizes
+from kernlet.core.dtypes import DType
 from kernlet.core.sizes import Expr
 from kernlet.core.strided import Strided
 from kernlet.graph.tracing import Graph, require, tracing
@@ -40,15 +51,25 @@ def passes(target: Target) -> dict[str, Rule]:
 
 
 def schedule(
-    graph: Graph, target: Target, views: dict[int, Strided] | None = None, without: Collection[str] = ()
+    graph: Graph,
+    target: Target,
+    views: dict[int, Strided] | None = None,
+    without: Collection[str] = (),
+    half: DType | None = None,
 ) -> list[tuple[Job, list[Built]]]:
-    """The jobs in order, with their kernels. `without` names passes, or "fusion", to leave out."""
+    """The jobs in order, with their kernels. `without` names passes, "fusion" or "attention", to leave out.
+
+    `half` is a half-precision type that contractions may round their operands to.
+    """
     with tracing(graph):
         for name, rule in passes(target).items():
             if name not in without:
                 graph = graph.rewritten(rule)
+        graph = precision.lowered(graph, target, half)
         graph = graph.rewritten(lambda node: lower.pack_weights(node, target))
         jobs = Fusion(graph, target, views or {}, "fusion" not in without).jobs
+        if not target.work_groups and "attention" not in without:
+            jobs = attention.joined(jobs, lower.skeletons(target).can_join)
         for job in jobs:
             count = sizes.product(job.anchor.shape if hasattr(job.anchor, "shape") else job.shape)
             if target.work_groups:
@@ -61,10 +82,14 @@ def schedule(
 
 
 def plan(
-    graph: Graph, device: Device, views: dict[int, Strided] | None = None, without: Collection[str] = ()
+    graph: Graph,
+    device: Device,
+    views: dict[int, Strided] | None = None,
+    without: Collection[str] = (),
+    half: DType | None = None,
 ) -> Plan:
     start = time.perf_counter()
-    scheduled = schedule(graph, device.target, views, without)
+    scheduled = schedule(graph, device.target, views, without, half)
     table, constants = SizeTable(), _Constants()
     sources: dict[str, int] = {}
     temporaries: dict[Storage, Temporary] = {}

@@ -96,6 +96,7 @@ class Job:
     term: Term
     out: Term
     anchor: Any = field(default=None)  # Rows, a Contraction, or None
+    earlier: tuple[Job, ...] = ()  # whose results only this job needs, and which its kernel does as well
     repeats: Size | None = None  # the number of steps of the loop whose body it is in
 
 

@@ -8,7 +8,7 @@ from kernlet.core import sizes
 from kernlet.graph.value import Value
 from kernlet.ir.target import Target
 from kernlet.kernels import normalize
-from kernlet.kernels.cpu import dense, depthwise, winograd
+from kernlet.kernels.cpu import attention, dense, depthwise, winograd
 from kernlet.kernels.emitter import Built
 from kernlet.kernels.terms import Contraction, Job
 
@@ -30,6 +30,8 @@ def can_chain(first: Contraction, second: Contraction) -> bool:
 
 
 def contract_kernels(job: Job, target: Target) -> list[Built]:
+    if job.earlier:
+        return [attention.attention_kernel(job, target)]
     job = job if job.anchor.source else normalize.contract_job(job)
     if job.anchor.depthwise:
         return [depthwise.build(job, target)]

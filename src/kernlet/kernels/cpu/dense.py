@@ -23,6 +23,7 @@ from kernlet.kernels.cpu.tiles import (
     Multiplier,
     bias_at,
     choose_tile,
+    dense_words,
     for_blocks,
     lanes_of,
     to_panels,
@@ -30,7 +31,6 @@ from kernlet.kernels.cpu.tiles import (
 )
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.terms import Contraction, Job, Term
-from kernlet.kernels.words import Words
 
 _TASKS_PER_THREAD = 4
 
@@ -40,7 +40,7 @@ def pack_weights(node: Value, target: Target) -> Value:
     x, w = node.inputs[:2]
     *leading, height, width, depth, channels = w.shape
     runs = (height, width * depth) if node.attrs["dilations"][1] == 1 else (height * width, depth)
-    return to_panels(p.reshape(w, (*leading, *runs, channels)), Words(x.dtype, w.dtype), target)
+    return to_panels(p.reshape(w, (*leading, *runs, channels)), dense_words(x.dtype, w.dtype, target), target)
 
 
 class Dense:
@@ -50,12 +50,12 @@ class Dense:
         self.b, self.spec = b, spec
         self.epilogue, self._bias = without_bias(epilogue, shape)  # what is left to do with a tile
         *self.leading, self.height, self.width, self.channels = shape
-        self.words = Words(spec.x.dtype, spec.weights.dtype)
+        self.words = dense_words(spec.x.dtype, spec.weights.dtype, b.target)
         self.lanes = lanes_of(self.words, b.target)
         depth, run_taps = spec.x_shape[-1], spec.taps[1] if spec.dilations[1] == 1 else 1
         self._runs = (spec.taps[0], spec.taps[1] // run_taps)
-        self._run_words = sizes.ceil_div(run_taps * depth, self.words.depth)
-        self.steps = self._runs[0] * self._runs[1] * self._run_words
+        self._run_length = run_taps * depth
+        self.steps = self._runs[0] * self._runs[1] * sizes.ceil_div(self._run_length, self.words.depth)
         self.weight_bytes = self.steps * sizes.ceil_div(self.channels, self.lanes) * b.target.vector_bytes
         self.pixel_bytes = sizes.maximum(depth, 1) * spec.x.dtype.size * spec.strides[0] * spec.strides[1]
         self.reads_in_place = (
@@ -82,7 +82,7 @@ class Dense:
 
         weights, runs = b.buffer_of(spec.weights.attr, spec.weights.dtype), self._runs[0] * self._runs[1]
         self._multiplier = Multiplier(
-            b, self.words, self._band.buffer, weights, runs, self._run_words, run_offset
+            b, self.words, self._band.buffer, weights, runs, self._run_length, run_offset
         )
         assert spec.weights.view is not None
         self._panels = Point(b, image).position(spec.weights.view)
@@ -145,12 +145,24 @@ def partition(
     return length, sizes.clamp(sizes.select(is_enough, 1, shares), 1, sizes.maximum(blocks, 1))
 
 
-def build(job: Job, target: Target) -> Built:
+def build(job: Job, target: Target) -> list[Built]:
+    """A size may turn out to leave a single pixel, as when text is generated: that gets a kernel of its own."""
+    pixels = job.shape[-3] * job.shape[-2]
+    is_single = sizes.less(pixels, 3)
+    if isinstance(is_single, int) or sizes.common_factor(pixels) > 2 or not job.anchor.is_pointwise:
+        return [_build(job, target, pixels)]
+    variants = [_build(job, target, 1), _build(job, target, pixels)]
+    for variant, is_chosen in zip(variants, (is_single, 1 - is_single), strict=True):
+        variant.kernel.tasks *= is_chosen
+    return variants
+
+
+def _build(job: Job, target: Target, expected_pixels: Size) -> Built:
     b = Emitter(target)
     dense = Dense(b, job.anchor, job.shape, job.term)
     job = replace(job, term=dense.epilogue)
     pixels = dense.height * dense.width
-    tile = choose_tile(pixels, dense.channels, dense.words, target)
+    tile = choose_tile(expected_pixels, dense.channels, dense.words, target)
     width = tile.vectors * dense.lanes
     blocks = sizes.ceil_div(dense.channels, width)
     # Bands overlap by the rows of taps, which thin bands would copy many times over.

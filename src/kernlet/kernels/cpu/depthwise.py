@@ -40,7 +40,7 @@ def _word_taps(words: Words, dilations: Sequence[int]) -> int:
 def pack_weights(node: Value, target: Target) -> Value:
     """To [..., rows, words of a row, channels, elements of a word]."""
     x, w = node.inputs[:2]
-    words = Words(x.dtype, w.dtype)
+    words = Words.on(target, x.dtype, w.dtype)
     taps = _word_taps(words, node.attrs["dilations"])
     w = split_axis(p.reshape(w, (*w.shape[:-2], w.shape[-1])), -2, taps)
     padding = [(0, words.depth - taps), (0, _padded(w.shape[-1]) - w.shape[-1])]
@@ -78,7 +78,7 @@ class _Nest:
         self.job = replace(job, term=epilogue)
         self.spec: Contraction = job.anchor
         spec = self.spec
-        self.words = Words(spec.x.dtype, spec.weights.dtype)
+        self.words = Words.on(target, spec.x.dtype, spec.weights.dtype)
         self.x = _low_bits(spec.x)
         *self.leading, self.height, self.width, self.channels = job.shape
         self.word_taps = _word_taps(self.words, spec.dilations)
@@ -110,9 +110,8 @@ class _Nest:
             spec.x_shape[-2] * spec.strides[0] * pixel_bytes
             + self.width * self.channels * self.job.out.dtype.size // 4
         )
-        thinnest = (
-            8 * max(self.reach_y - spec.strides[0], 1) // spec.strides[0]
-        )  # at most an eighth is done twice
+        # Bands overlap. At most an eighth of a source's work is done twice; a copy is cheaper to repeat.
+        thinnest = (8 if self.source else 2) * max(self.reach_y - spec.strides[0], 1) // spec.strides[0]
         fitting = sizes.maximum(
             self.b.target.l2_bytes // 2 // sizes.maximum(row_bytes, 1), thinnest if self.source else 4
         )
@@ -191,6 +190,11 @@ class _Nest:
             point = Point(b, [*self.image, row, column, channel], -1, count, self._mask(channel, count))
             if product is not None:
                 point.values[terms.product_in(self.x)] = product
+            else:  # each pixel is in another cache line, too far apart for the hardware to foresee
+                for load in terms.loads(self.x):
+                    if load.is_plain_load and load.view and load.strides[-2] != 0:
+                        ahead = point.position(load.view) + max(self.block, 64 // load.dtype.size)
+                        b.prefetch(b.buffer_of(load.attr, load.dtype), ahead, level=2)
             append(column + self.left, point.evaluate(self.x))
 
         inside, fill = (row >= 0) & (row < height), Point(b, []).evaluate(spec.fill)
@@ -250,7 +254,7 @@ class _Nest:
                 columns = [b.min(first + i, self.width - 1) for i in range(at_once)]
             bias = bias_at(b, self.bias, channel, count)
             totals = [
-                b.var(widened(b.const(0, words.dtype) if bias is None else bias, lanes)) for _ in columns
+                b.var(widened(b.const(0, words.sum_type) if bias is None else bias, lanes)) for _ in columns
             ]
 
             def add_taps(tap_row: Operand, tap_words: Sequence[Operand]) -> None:
@@ -282,5 +286,6 @@ class _Nest:
     def _columns_at_once(self, vectors: int) -> int:
         """Enough independent sums to hide their latency, with little of the row computed twice."""
         width = max(sizes.guess(self.width), 1)
-        most = min(self.b.target.registers // 2 // vectors, 8, width)
+        slack = 0 if "settled" in self.b.target.intrinsics else 2  # for the loads that LLVM then hoists
+        most = min((self.b.target.registers - slack) // 2 // vectors, 8, width)
         return min(range(most, 0, -1), key=lambda count: -(-width // count) * (count + 1))

@@ -24,18 +24,18 @@ _SHORT_ROW = 16  # vectors; shorter rows gain nothing from several accumulators
 
 
 def reduce_kernels(job: Job, target: Target) -> list[Built]:
-    nest = _Nest(normalize.reduce_job(job), target)
+    nest = ReduceNest(Emitter(target), normalize.reduce_job(job))
     return [nest.build(), *([nest.partials.second_stage(target)] if nest.shares != 1 else [])]
 
 
-class _Nest:
+class ReduceNest:
     """Vectors lie along the input's innermost axis, whether that is reduced or kept."""
 
-    def __init__(self, reduction: Reduction, target: Target) -> None:
-        self.b = Emitter(target)
+    def __init__(self, b: Emitter, reduction: Reduction) -> None:
+        self.b = b
         self.reduction = reduction
         self.job, self.kept, self.reduced = reduction.job, reduction.kept, reduction.reduced
-        self.lanes = register_lanes(target, *reduction.folds)
+        self.lanes = register_lanes(b.target, *reduction.folds)
         # Four accumulators hide the latency of an addition. With positions, or much arithmetic, they would spill.
         is_light = all(terms.cost(fold) < 8 and not fold.attr.startswith("arg") for fold in reduction.folds)
         self.wide = self.lanes * (4 if is_light else 2)
@@ -86,6 +86,11 @@ class _Nest:
         return b.built(
             f"reduce {self.reduced} to {self.kept}", vectors * (terms.cost(self.job.term) + 1) // 2
         )
+
+    def whole_row(self, number: Instr) -> None:
+        """For another loop nest, where the vectors lie along the one reduced axis."""
+        self.start, self.stop = self.b.value(0), self.b.value(self.reduced[0])
+        self._finish(self.b.unravel(number, self.kept), 1, None)
 
     def _columns(self, outer: list[Instr], first: Instr, count: Size) -> None:
         b = self.b

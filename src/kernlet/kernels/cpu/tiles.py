@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.sizes import Shape, Size
 from kernlet.graph.value import Value
 from kernlet.ir.builder import Builder, without_offset
-from kernlet.ir.intrinsics import settled
+from kernlet.ir.intrinsics import matrix_name, settled
 from kernlet.ir.nodes import Buffer, Instr, Operand
 from kernlet.ir.target import Target
 from kernlet.kernels import terms
@@ -19,6 +21,7 @@ from kernlet.kernels.words import Words, permute_last, split_axis
 
 _FMA_LATENCY = 4
 _MOST_PIXELS = 8  # each may need a general register for its address
+_WORDS_BY_LANE = 4  # of x in one load, where the target multiplies by lane
 
 
 class Tile(NamedTuple):
@@ -26,8 +29,13 @@ class Tile(NamedTuple):
     vectors: int
 
 
+def dense_words(x_type: dt.DType, w_type: dt.DType, target: Target) -> Words:
+    has_matrices = matrix_name(x_type, w_type) in target.intrinsics
+    return Words(x_type, w_type, 8) if has_matrices else Words.on(target, x_type, w_type)
+
+
 def lanes_of(words: Words, target: Target) -> int:
-    return target.vector_bytes // words.dtype.size
+    return target.vector_bytes // words.sum_type.size
 
 
 def choose_tile(
@@ -43,12 +51,13 @@ def choose_tile(
     The last tile of the pixels costs as much as a whole one, unless it is `exact`.
     """
     # One register holds the broadcast input; without a fused dot product another holds the products.
-    is_fused = words.depth == 4 or words.dtype.is_float
+    is_fused = words.depth == 4 or words.x_type.is_float or target.multiplies_by_lane
     spare, latency = (1, _FMA_LATENCY) if is_fused else (2, 1)
     rows = max(sizes.guess(pixels), 1)
     vectors = max(sizes.guess(sizes.ceil_div(channels, lanes_of(words, target))), 1)
 
     def step_cycles(height: int, width: int) -> float:
+        height += -height % words.rows
         return max(height * width / 2, (height + width) / 2, latency) + (height + width) / 8 + 0.25
 
     def cycles(tile: Tile) -> float:
@@ -64,6 +73,9 @@ def choose_tile(
         return whole * across(tile.pixels) + (across(rest if exact else tile.pixels) if rest else 0)
 
     def fits(tile: Tile) -> bool:
+        if target.multiplies_by_lane:  # each pixel keeps its next words in a register
+            pixels = tile.pixels + -tile.pixels % words.rows
+            return pixels * (tile.vectors + 1) + tile.vectors * words.rows + spare <= target.registers
         return (tile.pixels + (tile.pixels > 1)) * tile.vectors + spare <= target.registers
 
     heights, widths = range(1, _MOST_PIXELS + 1), [width for width in widths if width <= vectors]
@@ -111,8 +123,12 @@ class Multiplier(NamedTuple):
     x: Buffer
     weights: Buffer
     runs: int
-    run_words: Size
+    run_length: Size  # in elements
     run_offset: Callable[[Instr], Operand] = lambda run: 0  # in x, from a pixel's start
+
+    @property
+    def run_words(self) -> Size:
+        return sizes.ceil_div(self.run_length, self.words.depth)
 
     @property
     def step_elements(self) -> int:
@@ -135,33 +151,72 @@ class Multiplier(NamedTuple):
         `ahead` is where to prefetch weights from, and how far to advance for each word.
         """
         b, words, lanes = self.b, self.words, lanes_of(self.words, self.b.target)
-        initial = widened(b.const(0, words.dtype) if bias is None else bias, vectors * lanes)
-        totals = [[b.var(initial[v * lanes : (v + 1) * lanes]) for v in range(vectors)] for _ in starts]
-        unroll = 1
-        if isinstance(self.run_words, int) and self.run_words:
-            unroll = self.run_words if self.run_words <= 5 else 2 - self.run_words % 2
+        initial = widened(b.const(0, words.sum_type) if bias is None else bias, vectors * lanes)
+        # A register holds the sums of `words.rows` pixels, and so that many times fewer channels.
+        width, rows = lanes // words.rows, words.rows
+        totals = [
+            [b.var(b.join([initial[at : at + width]] * rows)) for at in range(0, vectors * lanes, width)]
+            for _ in starts[::rows]
+        ]
         fetched = None if ahead is None else b.var(ahead[0])
         with b.loop(0, self.runs) as run:
             places = [without_offset(start + self.run_offset(run)) for start in starts]
-            rows = {start: b.rebased(self.x, start) for start in dict(places)}
+            places += places[-1:] * (-len(places) % rows)
+            inputs = {start: b.rebased(self.x, start) for start in dict(places)}
             first_panel = panel + run * (self.run_words * self.step_elements)
             panels = [without_offset(first_panel + vector * self.panel_elements) for vector in range(vectors)]
             weights = {start: b.rebased(self.weights, start) for start in dict(panels)}
-            with b.loop(0, self.run_words, unroll) as first:
-                if fetched is not None and ahead is not None:
-                    b.prefetch(self.weights, fetched.get(), level=2)
-                    fetched.set(fetched.get() + b.value(ahead[1]) * unroll)
-                for word in (first + i for i in range(unroll)):
-                    at = word * self.step_elements
+
+            def add_words(first: Instr, count: int, mask: Instr | None) -> None:
+                @functools.cache
+                def x_words(pixel: int) -> Instr:
+                    start, shift = places[pixel]
+                    x = b.load(inputs[start], first * words.depth + shift, count, dtype=words.dtype)
+                    return x if mask is None else x & mask
+
+                for word in range(count):
+                    at = (first + word) * self.step_elements
                     columns = [
-                        b.load(weights[start], at + shift, lanes, dtype=words.dtype)
+                        b.load(weights[start], at + shift + lane * words.depth, width, dtype=words.dtype)
                         for start, shift in panels
+                        for lane in range(0, lanes, width)
                     ]
-                    for (start, shift), row in zip(places, totals, strict=True):
-                        x = b.load(rows[start], word * words.depth + shift, dtype=words.dtype)
+                    for number, row in enumerate(totals):
+                        x = b.join([x_words(number * rows + i)[word] for i in range(rows)])
                         for total, column in zip(row, columns, strict=True):
                             total.set(settled(words.multiply_add(total.get(), x, column)))
-        return [b.join([total.get() for total in row]) for row in totals]
+
+            at_once = _WORDS_BY_LANE // rows if b.target.multiplies_by_lane else 1
+            for begin, end, unroll, mask in self._stretches(at_once):
+                with b.loop(begin, end, unroll) as first:
+                    if fetched is not None and ahead is not None:
+                        b.prefetch(self.weights, fetched.get(), level=2)
+                        fetched.set(fetched.get() + b.value(ahead[1]) * unroll)
+                    for word in range(0, unroll, at_once):
+                        add_words(first + word, min(at_once, unroll - word), mask)
+        sums = [[total.get() for total in row] for row in totals]
+        return [
+            b.join([total[pixel % rows * width :][:width] for total in sums[pixel // rows]])
+            for pixel in range(len(starts))
+        ]
+
+    def _stretches(self, at_once: int) -> list[tuple[Size, Size, int, Instr | None]]:
+        """Loops over the words of a run: each one's bounds, its words in an iteration, and a mask for x."""
+        b, words = self.b, self.words
+        # A last word that overhangs meets weights of 0, which cancel any integer but not a NaN.
+        whole = self.run_length // words.depth if words.x_type.is_float else self.run_words
+        unroll = at_once
+        if isinstance(whole, int) and whole and at_once == 1:
+            unroll = whole if whole <= 5 else 2 - whole % 2
+        rest = whole % unroll
+        stretches: list[tuple[Size, Size, int, Instr | None]] = [
+            (0, whole - rest, unroll, None),
+            (whole - rest, whole, rest if isinstance(rest, int) else 1, None),
+        ]
+        if whole != self.run_words:
+            bits = b.value(self.run_length % words.depth * words.x_type.bits, words.dtype)
+            stretches.append((whole, self.run_words, 1, (b.const(1, words.dtype) << bits) - 1))
+        return [stretch for stretch in stretches if stretch[0] != stretch[1]]
 
     def prefetch_plan(
         self, next_panel: Instr, vectors: int, number: Instr, count: Operand

@@ -1,4 +1,4 @@
-"""3x3 float convolutions by Winograd's minimal filtering, with up to four times fewer multiplications.
+"""3x3 convolutions by Winograd's minimal filtering, with up to four times fewer multiplications.
 
 A patch of the result comes from a patch of the input two larger. A task transforms a band of input patches,
 multiplies each position of a patch by its own matrix of transformed weights, and transforms back.
@@ -7,6 +7,7 @@ multiplies each position of a patch by its own matrix of transformed weights, an
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,14 +21,22 @@ from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 from kernlet.ir.nodes import Instr
 from kernlet.ir.target import Target
+from kernlet.kernels import terms
 from kernlet.kernels.cpu import band
 from kernlet.kernels.cpu.dense import partition, store_tile
-from kernlet.kernels.cpu.tiles import Multiplier, Tile, choose_tile, for_blocks, lanes_of
+from kernlet.kernels.cpu.tiles import (
+    Multiplier,
+    Tile,
+    choose_tile,
+    dense_words,
+    for_blocks,
+    lanes_of,
+    to_panels,
+)
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.terms import Contraction, Job
 from kernlet.kernels.words import Words, permute_last, split_axis
 
-_WORDS = Words(dt.float32, dt.float32)
 # The polynomials are evaluated at 0, at plus and minus these, and at infinity. The usual 1 and 2 lose three
 # times the accuracy.
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
@@ -47,13 +56,28 @@ class Patch(NamedTuple):
         return (self.height + 2) * (self.width + 2)
 
 
-def choose_patch(node: Value, target: Target) -> Patch | None:
-    """None where the direct form is faster, or the only one."""
+def _patch_sizes(node: Value) -> list[int]:
+    """Bytes widened to 16 bits have room for the smallest transform, which needs no fractions and stays exact."""
+    x, w = node.inputs[:2]
+    if x.dtype not in (dt.float32, dt.int16) or (numbers := fold.known_numbers(w)) is None:
+        return []
+    if x.dtype is dt.float32:
+        return list(_POINTS)
+    largest = np.abs(numbers.astype(np.int32))
+    is_bytes = len(node.inputs) > 2  # only those have a zero point to pad with
+    return (
+        [2] if is_bytes and largest.max() <= 255 and largest.sum((-4, -3, -2)).max() * 255 * 4 < 2**31 else []
+    )
+
+
+def choose_patch(node: Value, target: Target, direct_speedup: int = 1) -> Patch | None:
+    """None where the direct form is the only one, or is faster once narrower operands have sped it up."""
     x, w = node.inputs[:2]
     geometry = w.shape[-4:-2], node.attrs["strides"], node.attrs["dilations"]
-    if x.dtype is not dt.float32 or geometry != ((3, 3), (1, 1), (1, 1)) or fold.known_numbers(w) is None:
+    if geometry != ((3, 3), (1, 1), (1, 1)) or not (patch_sizes := _patch_sizes(node)):
         return None
-    lanes = lanes_of(_WORDS, target)
+    words = dense_words(x.dtype, w.dtype, target)
+    lanes = lanes_of(words, target)
     height, width, depth, channels = map(sizes.guess, (*node.shape[-3:-1], *w.shape[-2:]))
     if min(depth, channels) < _FEWEST_CHANNELS:
         return None
@@ -61,11 +85,18 @@ def choose_patch(node: Value, target: Target) -> Patch | None:
 
     def cycles(patch: Patch | None) -> float:
         count = height * width if patch is None else -(-height // patch.height) * -(-width // patch.width)
-        steps = (9 if patch is None else patch.positions) * depth * outputs
+        steps = (9 / direct_speedup if patch is None else patch.positions) * depth / words.depth * outputs
         multiplying = steps * max(count, 4) * target.vector_bytes / min(target.vector_bytes, 32) / 2
         fetching = steps * target.vector_bytes / _BYTES_PER_CYCLE
         transforming = (
-            0 if patch is None else count * patch.positions * (inputs + outputs) * _TRANSFORM_CYCLES
+            0
+            if patch is None
+            else count
+            * patch.positions
+            * (inputs / words.depth + outputs)
+            * _TRANSFORM_CYCLES
+            * math.sqrt(patch.positions)
+            / 6
         )
         return (
             max(multiplying, fetching)
@@ -73,7 +104,7 @@ def choose_patch(node: Value, target: Target) -> Patch | None:
             + transforming * target.vector_bytes / 32
         )
 
-    return min([None, *itertools.starmap(Patch, itertools.product(_POINTS, repeat=2))], key=cycles)
+    return min([None, *itertools.starmap(Patch, itertools.product(patch_sizes, repeat=2))], key=cycles)
 
 
 def _weight_transform(size: int) -> np.ndarray:
@@ -89,18 +120,21 @@ def pack_weights(node: Value, patch: Patch, target: Target) -> Value:
     w = fold.known_numbers(node.inputs[1])
     assert w is not None
     both = np.kron(*map(_weight_transform, patch)).astype(np.float32)
-    transformed = both @ w.reshape(*w.shape[:-4], 9, -1)
-    positions = p.constant(transformed.reshape(*w.shape[:-4], patch.positions, *w.shape[-2:]))
-    tile = _tile(node.shape, patch, target)
-    blocks = split_axis(split_axis(positions, -1, lanes_of(_WORDS, target)), -2, tile.vectors)
-    return permute_last(blocks, (2, 0, 3, 1, 4))
+    dtype = node.inputs[1].dtype
+    transformed = (both if dtype.is_float else both * 4) @ w.reshape(*w.shape[:-4], 9, -1)
+    positions = p.constant(transformed.reshape(*w.shape[:-4], patch.positions, 1, *w.shape[-2:]), dtype)
+    words = dense_words(dtype, dtype, target)
+    blocks = split_axis(
+        to_panels(positions, words, target), -5, _tile(node.shape, patch, words, target).vectors
+    )
+    return permute_last(blocks, (1, 0, 2, 3, 4, 5, 6))
 
 
-def _tile(shape: sizes.Shape, patch: Patch, target: Target) -> Tile:
+def _tile(shape: sizes.Shape, patch: Patch, words: Words, target: Target) -> Tile:
     patches = sizes.ceil_div(shape[-3], patch.height) * sizes.ceil_div(shape[-2], patch.width)
-    vectors = -(-sizes.guess(shape[-1]) // lanes_of(_WORDS, target))
+    vectors = -(-sizes.guess(shape[-1]) // lanes_of(words, target))
     return choose_tile(
-        patches, shape[-1], _WORDS, target, [n for n in range(1, 5) if vectors % n == 0 or n < vectors / 4]
+        patches, shape[-1], words, target, [n for n in range(1, 5) if vectors % n == 0 or n < vectors / 4]
     )
 
 
@@ -140,15 +174,19 @@ class _Nest:
         self.job = job
         self.spec: Contraction = job.anchor
         self.patch: Patch = self.spec.tile
-        self.lanes = lanes_of(_WORDS, target)
+        self.words = dense_words(self.spec.x.dtype, self.spec.weights.dtype, target)
+        self.lanes, self.input_lanes = (
+            lanes_of(self.words, target),
+            target.vector_bytes // self.spec.x.dtype.size,
+        )
         self.grid = (
             sizes.ceil_div(job.shape[-3], self.patch.height),
             sizes.ceil_div(job.shape[-2], self.patch.width),
         )
-        self.tile = _tile(job.shape, self.patch, target)
+        self.tile = _tile(job.shape, self.patch, self.words, target)
         self.depth, self.channels = sizes.guess(self.spec.x_shape[-1]), sizes.guess(job.shape[-1])
         self.block = self.tile.vectors * self.lanes
-        self.pitch = -(-self.depth // self.lanes) * self.lanes
+        self.pitch = -(-self.depth // self.input_lanes) * self.input_lanes
 
     def build(self) -> Built:
         b, spec, patch, tile = self.b, self.spec, self.patch, self.tile
@@ -157,18 +195,22 @@ class _Nest:
             -(-self.channels // self.block),
             self.job.shape[:-3],
         )
-        weight_bytes = 4 * patch.positions * self.depth * blocks * self.block
-        tile_bytes = 4 * patch.positions * self.pitch * tile.pixels
+        weight_bytes = spec.x.dtype.size * patch.positions * self.depth * blocks * self.block
+        tile_bytes = spec.x.dtype.size * patch.positions * self.pitch * tile.pixels
         tiles = sizes.ceil_div(patches, tile.pixels)
         length, shares = partition(
             sizes.product(leading), tiles, tile_bytes, weight_bytes, blocks, 2, True, b.target
         )
-        self.length = length * tile.pixels
+        self.length, self.streams = length * tile.pixels, weight_bytes > b.target.l2_bytes // 4
         # A cache line between positions keeps them out of each other's sets.
-        self.input_step, self.sum_step = self.length * self.pitch + 16, self.length * self.block + 16
+        self.input_step, self.sum_step = (
+            self.length * self.pitch + 64 // spec.x.dtype.size,
+            self.length * self.block + 16,
+        )
+        product = terms.product_in(self.job.term)
         inputs, self.inputs_start = band.thread_scratch(b, patch.positions * self.input_step, spec.x)
-        sums, self.sums_start = band.thread_scratch(b, patch.positions * self.sum_step, spec.x)
-        self.inputs, self.sums = b.buffer_of(inputs, dt.float32), b.buffer_of(sums, dt.float32)
+        sums, self.sums_start = band.thread_scratch(b, patch.positions * self.sum_step, product)
+        self.inputs, self.sums = b.buffer_of(inputs, spec.x.dtype), b.buffer_of(sums, product.dtype)
 
         extents = [*leading, sizes.ceil_div(patches, self.length), shares]
         with b.work_items(sizes.product(extents)) as task:
@@ -200,14 +242,14 @@ class _Nest:
         )
         spec = replace(self.spec, taps=(patch.height + 2, patch.width + 2), strides=patch, padding=padding)
         source = band.copied(b, spec, self.image, self.grid, self.start, self.start + self.count, self.length)
-        with b.loop(0, self.count) as number, b.loop(0, self.pitch, self.lanes) as channel:
+        with b.loop(0, self.count) as number, b.loop(0, self.pitch, self.input_lanes) as channel:
             row, column = b.unravel(self.start + number, self.grid)
 
             def load(y: int, x: int) -> Instr:
                 return b.load(
                     source.buffer,
                     source.at(row * patch.height + y, column * patch.width + x) + channel,
-                    self.lanes,
+                    self.input_lanes,
                 )
 
             at = self.inputs_start + number * self.pitch + channel
@@ -219,7 +261,9 @@ class _Nest:
     def _multiply(self, block: Instr) -> None:
         b, tile, weights = self.b, self.tile, self.spec.weights
         assert weights.view is not None
-        multiplier = Multiplier(b, _WORDS, self.inputs, b.buffer_of(weights.attr, dt.float32), 1, self.depth)
+        multiplier = Multiplier(
+            b, self.words, self.inputs, b.buffer_of(weights.attr, weights.dtype), 1, self.depth
+        )
         panels = tile.vectors * multiplier.panel_elements
         tiles = (self.count + (tile.pixels - 1)) // tile.pixels
         with b.loop(0, self.patch.positions) as position, b.loop(0, tiles) as turn:
@@ -230,7 +274,11 @@ class _Nest:
             # Past the band's last patch, a tile repeats that one: stale memory might hold slow subnormal numbers.
             first, inputs = turn * tile.pixels, self.inputs_start + position * self.input_step
             starts = [inputs + b.min(first + i, self.count - 1) * self.pitch for i in range(tile.pixels)]
-            ahead = multiplier.prefetch_plan(panel + 2 * panels, tile.vectors, turn, tiles)
+            ahead = (
+                multiplier.prefetch_plan(panel + 2 * panels, tile.vectors, turn, tiles)
+                if self.streams
+                else None
+            )
             for i, total in enumerate(multiplier.tile(starts, panel, tile.vectors, ahead)):
                 b.store(
                     self.sums, self.sums_start + position * self.sum_step + (first + i) * self.block, total
@@ -238,7 +286,7 @@ class _Nest:
 
     def _transform_outputs(self, block: Instr) -> None:
         b, patch, (height, width) = self.b, self.patch, self.job.shape[-3:-1]
-        result = b.array(dt.float32, patch.height * patch.width * self.block)
+        result = b.array(self.sums.dtype, patch.height * patch.width * self.block)
         with b.loop(0, self.count) as number:
             with b.loop(0, self.block, self.lanes) as lane:
                 at = self.sums_start + number * self.block + lane
@@ -249,7 +297,7 @@ class _Nest:
                 for pixel, value in enumerate(
                     itertools.chain.from_iterable(self._both_ways(_transform_output, load))
                 ):
-                    b.store(result, lane + pixel * self.block, value)
+                    b.store(result, lane + pixel * self.block, value if value.dtype.is_float else value >> 2)
 
             row, column = b.unravel(self.start + number, self.grid)
             top, left = row * patch.height, column * patch.width

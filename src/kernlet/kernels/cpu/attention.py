@@ -1,0 +1,81 @@
+"""A matrix product, a function of each row of its result, and a product of that: one kernel.
+
+A task takes a band of rows through all three, so the scores of attention never leave the cache, and take
+memory in proportion to the length, not to its square.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kernlet.core import sizes
+from kernlet.core.sizes import THREADS
+from kernlet.ir.nodes import Instr
+from kernlet.ir.target import Target
+from kernlet.kernels import normalize, terms
+from kernlet.kernels.cpu.band import thread_scratch
+from kernlet.kernels.cpu.dense import Dense, store_tile
+from kernlet.kernels.cpu.reduce import ReduceNest
+from kernlet.kernels.cpu.tiles import choose_tile, for_blocks
+from kernlet.kernels.emitter import Built, Emitter
+from kernlet.kernels.terms import Job
+
+_BAND_MULTIPLE = 24  # rows: most heights of tile divide it
+
+
+def can_join(scores: Job, rows: Job, mixing: Job) -> bool:
+    """Whether both products go through the same rows in the same order, matrix by matrix."""
+    first, last = normalize.contract_job(scores), normalize.contract_job(mixing)
+    return (
+        first.shape[-3] == last.shape[-3] == 1
+        and first.shape[-2] == last.shape[-2]
+        and len(first.shape) > 3  # one large matrix would be read again for each band
+        and len(normalize.reduce_job(rows).reduced) == 1
+    )
+
+
+def attention_kernel(job: Job, target: Target) -> Built:
+    b = Emitter(target)
+    scores, mixing = normalize.contract_job(job.earlier[0]), normalize.contract_job(job)
+    row_nest = ReduceNest(b, normalize.reduce_job(job.earlier[1]))
+    *leading, _, height, length = scores.shape
+    matrices = sizes.product(leading)
+
+    fitting = target.l2_bytes // 2 // (2 * scores.out.dtype.size * sizes.maximum(length, 1))
+    shared_out = sizes.ceil_div(height, sizes.ceil_div(2 * THREADS, sizes.maximum(matrices, 1)))
+    band = sizes.round_up(sizes.clamp(shared_out, 1, sizes.maximum(fitting, 1)), _BAND_MULTIPLE)
+    extents = matrices, sizes.ceil_div(height, band)
+    with b.work_items(sizes.product(extents)) as task:
+        matrix, number = b.unravel(task, extents)
+        start, stop = number * band, b.min((number + 1) * band, height)
+        for out in (scores.out, job.earlier[1].out):
+            scratch, origin = thread_scratch(b, band * length + 64, out)
+            b.redirect(out.attr, out.dtype, scratch, origin - (matrix * height + start) * length)
+        work = _product(b, scores, matrix, start, stop, band)
+        with b.loop(start, stop) as row:
+            row_nest.whole_row(matrix * height + row)
+        work += _product(b, mixing, matrix, start, stop, band)
+    work += sizes.product(scores.shape) * terms.cost(job.earlier[1].term) // 16
+    return b.built(f"attention {scores.shape} to {mixing.shape[-1]}", work)
+
+
+def _product(b: Emitter, job: Job, matrix: Instr, start: Instr, stop: Instr, most: sizes.Size) -> sizes.Size:
+    """Writes the band's rows, and gives the work of all bands."""
+    dense = Dense(b, job.anchor, job.shape, job.term)
+    job = replace(job, term=dense.epilogue)
+    tile = choose_tile(_BAND_MULTIPLE, dense.channels, dense.words, b.target)
+    width = tile.vectors * dense.lanes
+    image: Sequence[Instr] = b.unravel(matrix, dense.leading)
+    dense.begin(image, start, stop, most)
+
+    def down_the_band(block: Instr, count: int) -> None:
+        with b.loop(start, stop, tile.pixels) as first:
+            places = [[b.value(0), b.min(first + i, stop - 1) if i else first] for i in range(tile.pixels)]
+            totals = dense.tile(places, block * width, count)
+            store_tile(b, job, [[*image, *place, block * width] for place in places], totals)
+
+    for_blocks(
+        b, dense.channels, width, b.value(0), b.value(sizes.ceil_div(dense.channels, width)), down_the_band
+    )
+    return sizes.product(job.shape) // dense.lanes * (dense.steps + 4) // 2
