@@ -173,7 +173,9 @@ _arguments: weakref.WeakValueDictionary[frozenset[Any], Expr] = weakref.WeakValu
 
 
 def _atom(function: str, *args: Any) -> Expr:
-    args = tuple(_arguments.setdefault(frozenset(a.terms.items()), a) if isinstance(a, Expr) else a for a in args)
+    args = tuple(
+        _arguments.setdefault(frozenset(a.terms.items()), a) if isinstance(a, Expr) else a for a in args
+    )
     return Expr({frozenset({(Atom(function, args), 1)}): 1})
 
 

@@ -145,8 +145,9 @@ def _reduce(node: Value, x: np.ndarray) -> Any:
     if function in ("sum", "prod"):
         wide = np.float64 if node.dtype.is_float else x.dtype
         return getattr(np, function)(x, axes, wide, keepdims=True)
-    if function in ("min", "max") and x.dtype != object and x.size:
-        return getattr(np, function)(x, axes, keepdims=True)
+    if function in ("min", "max") and x.size:
+        on_sizes = np.frompyfunc(sizes.minimum if function == "min" else sizes.maximum, 2, 1, identity=None)
+        return (on_sizes.reduce if x.dtype == object else getattr(np, function))(x, axes, keepdims=True)
     return None
 
 

@@ -55,6 +55,8 @@ class Ratio:
         return 1 - 2 * sizes.less(self.above, 0)
 
     def floor(self) -> Size:
+        if sizes.at_most(self.above, 0):  # inside a ceiling, which then looks like a convolution's
+            return -sizes.ceil_div(-self.above, self.below)
         return self.above // self.below
 
     def truncated(self) -> Size:
