@@ -1,6 +1,6 @@
 """Runs ONNX's own node tests. Each must pass or be refused.
 
-As a script it runs all of them, or those whose names match a pattern: `onnx_node_cases.py [device [pattern]]`.
+As a script it runs all, or those whose names match a pattern: `onnx_node_cases.py [device [pattern]]`.
 """
 
 import functools

@@ -77,12 +77,13 @@ class Calibration(quantization.CalibrationDataReader):
 
 
 def quantized_resnet(form: quantization.QuantFormat, path: Path) -> None:
+    """With a scale for each channel, dead channels get biases that overflow ONNX Runtime's QLinearConv."""
     quantization.quantize_static(
         fetch("resnet18"),
         path,
         Calibration(),
         quant_format=form,
-        per_channel=True,
+        per_channel=form == quantization.QuantFormat.QDQ,
         activation_type=quantization.QuantType.QUInt8,
         weight_type=quantization.QuantType.QInt8,
     )

@@ -61,7 +61,7 @@ def gemm(
     a: Value, b: Value, c: Value | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Value:
     if a.rank == 2:
-        options = {"transpose_a": bool(transA), "transpose_b": bool(transB)}
+        options: dict[str, Any] = {"transpose_a": bool(transA), "transpose_b": bool(transB)}
         return p.cast(products.gemm(a, b, c, alpha=alpha, beta=beta, **options), a.dtype)
     # From opset 29 on, the first factor may be a vector or a batch.
     if transA and a.rank > 2:

@@ -51,8 +51,8 @@ def with_defaults(given: Mapping[str, AttributeProto], schema: defs.OpSchema) ->
     for name, one in specified.items():
         require(name in given or not one.required, "got no attribute {!r}, expected one", name)
         if name in given:
-            kind = AttributeProto.AttributeType.Name(given[name].type)
-            require(kind == one.type.name, "got {} for {!r}, expected {}", kind, name, one.type.name)
+            kind, wanted = map(AttributeProto.AttributeType.Name, (given[name].type, int(one.type)))
+            require(kind == wanted, "got {} for {!r}, expected {}", kind, name, wanted)
     return {name: one.default_value for name, one in specified.items() if one.default_value.type} | {**given}
 
 
@@ -64,7 +64,11 @@ def check_inputs(inputs: Sequence[Any], schema: defs.OpSchema) -> None:
     for position, x in enumerate(inputs):
         formal = formals[min(position, len(formals) - 1)]
         if x is None:
-            require(formal.option.name == "Optional", "got no input {}, expected one", formal.name)
+            require(
+                formal.option == defs.OpSchema.FormalParameterOption.Optional,
+                "got no input {}, expected one",
+                formal.name,
+            )
         elif isinstance(x, Value):
             allowed = f"tensor({tensors.TYPE_NAMES[x.dtype]})" in formal.types
             require(allowed, "got {} for {}, expected one of {}", x.dtype, formal.name, sorted(formal.types))
@@ -72,6 +76,11 @@ def check_inputs(inputs: Sequence[Any], schema: defs.OpSchema) -> None:
             require(
                 x.dtype is first, "got {} for {}, expected {} like the others", x.dtype, formal.name, first
             )
+
+
+def padded(inputs: Sequence[Value | None], count: int) -> list[Any]:
+    """With None for the optional inputs that are left off the end."""
+    return [*inputs, *[None] * (count - len(inputs))]
 
 
 def with_attributes_of(plain: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -15,7 +15,16 @@ from kernlet.graph import primitives as p
 from kernlet.graph.ratios import Ratio, ratios
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
-from kernlet.ops import accumulation, convolution, normalization, pooling, reductions, sampling, shapes
+from kernlet.ops import (
+    accumulation,
+    activations,
+    convolution,
+    normalization,
+    pooling,
+    reductions,
+    sampling,
+    shapes,
+)
 from kernlet.ops import resize as resizing
 from kernlet.ops.operands import axes_of, axis_of, real, wholes
 from kernlet.ops.windows import spans
@@ -201,6 +210,10 @@ def group_norm(
     if node.version < 21:  # one for each group
         scale, bias = (shapes.repeat(one, x.shape[1] // num_groups) for one in (scale, bias))
     return normalization.group_norm(x, num_groups, scale, bias, epsilon=epsilon)
+
+
+def gelu(x: Value, *, approximate: Literal["none", "tanh"]) -> Value:
+    return activations.gelu(x, approximate)
 
 
 def dropout(

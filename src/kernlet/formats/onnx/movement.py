@@ -5,7 +5,7 @@ Many of their parameters were attributes in early opsets and are inputs in later
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -162,6 +162,13 @@ def pad(
     # Cropping comes second, since it may reach into what the other end adds.
     added = padding.pad(x, [[sizes.maximum(n, 0) for n in pair] for pair in margins], value=fill)
     return padding.pad(added, [[sizes.minimum(n, 0) for n in pair] for pair in margins])
+
+
+def in_blocks(function: Callable[..., Value]) -> Callable[..., Value]:
+    def convert(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+        return function(x, blocksize, mode=mode)
+
+    return convert
 
 
 def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:

@@ -13,7 +13,7 @@ from kernlet.core import sizes
 from kernlet.core.dtypes import DType
 from kernlet.core.errors import UnsupportedError
 from kernlet.formats.onnx import arithmetic, layers
-from kernlet.formats.onnx.binding import with_attributes_of
+from kernlet.formats.onnx.binding import padded, with_attributes_of
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
@@ -124,7 +124,7 @@ def conv(*inputs: Value, **attributes: Any) -> Value:
 
 
 def gemm(*inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Value:
-    a, a_scale, a_zero, b, b_scale, b_zero, c, scale, zero_point = (*inputs, *[None] * (9 - len(inputs)))
+    a, a_scale, a_zero, b, b_scale, b_zero, c, scale, zero_point = padded(inputs, 9)
     factors = _real(a, a_scale, a_zero), _real(b, b_scale, b_zero, 0 if transB else 1)
     addend = None if c is None else p.cast(c, dt.float32) * (a_scale * b_scale)
     total = arithmetic.gemm(*factors, addend, alpha=alpha, beta=alpha, transA=transA, transB=transB)

@@ -44,7 +44,7 @@ def read(
 def _parsed(data: bytes | memoryview) -> onnx.ModelProto:
     proto = onnx.ModelProto()
     try:
-        proto.ParseFromString(data)  # type: ignore[arg-type]
+        proto.ParseFromString(data)
     except DecodeError:
         proto.Clear()
     if not proto.HasField("graph") or not proto.opset_import:

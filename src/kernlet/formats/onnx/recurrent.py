@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from kernlet.core import sizes
 from kernlet.core.errors import UnsupportedError
-from kernlet.formats.onnx.binding import with_attributes_of
+from kernlet.formats.onnx.binding import padded, with_attributes_of
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
@@ -59,7 +59,7 @@ def _directions(
     layout: Literal[0, 1] = 0,
 ) -> list[Value]:
     """`layer` takes a direction's activations, x, weights, two biases, states and peepholes."""
-    x, weight, feedback, bias, lengths, hidden, cell, peepholes = (*inputs, *[None] * (8 - len(inputs)))
+    x, weight, feedback, bias, lengths, hidden, cell, peepholes = padded(inputs, 8)
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     fits = sizes.equal(feedback.shape[0], len(backwards)) * sizes.equal(
         feedback.shape[2], hidden_size or feedback.shape[2]

@@ -1,0 +1,41 @@
+"""A sample of ONNX's own node tests. onnx_node_cases.py runs them all."""
+
+import pytest
+from onnx_node_cases import cases, check
+
+import kernlet as kl
+
+PASSING = """
+    affine_grid_2d argmax_negative_axis_keepdims_random_select_last_index attention_4d_gqa_causal
+    averagepool_2d_ceil_last_window_starts_on_pad bitshift_right_uint16 center_crop_pad_crop_and_pad
+    constant_pad_negative_pads convinteger_with_padding convtranspose_output_shape convtranspose_3d
+    dequantizelinear_blocked dynamicquantizelinear einsum_batch_diagonal eyelike_populate_off_main_diagonal
+    gather_elements_negative_indices gathernd_example_int32_batch_dim1 gemm_all_attributes
+    gridsample_bicubic gridsample_reflection_padding gridsample_volumetric_nearest_align_corners_1
+    group_normalization_epsilon gru_batchwise hardmax_axis_1 if isinf_negative l1normalization_axis_1
+    layer_normalization_3d_axis_negative_2_epsilon logsoftmax_small_log_probability_float32_axis_1
+    lppool_2d_same_lower lstm_with_peepholes matmulinteger maxpool_with_argmax_2d_precomputed_strides
+    maxunpool_export_without_output_shape mod_mixed_sign_int8 onehot_negative_indices pow_types_float32_int64
+    qlinearconv qlinearmatmul_3D_int8_float32 quantizelinear_axis reduce_max_empty_set
+    reduce_sum_empty_axes_input_noop reshape_zero_and_negative_dim resize_downsample_sizes_cubic_antialias
+    resize_tf_crop_and_resize reversesequence_batch rms_normalization_2d_axis0 rotary_embedding
+    scatter_elements_with_reduction_max shape_clip_start slice_neg_steps split_1d_uneven_split_opset18
+    top_k_smallest tril_neg upsample_nearest
+""".split()
+REFUSED = [
+    "batchnorm_example_training_mode",
+    "cast_FLOAT_to_FLOAT8E4M3FN",
+    "string_concat",
+    "training_dropout",
+]
+
+
+@pytest.mark.parametrize("name", PASSING)
+def test_a_node_test_passes(name, device):
+    check(cases()[name], device)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_node_test_is_refused(name):
+    with pytest.raises(kl.UnsupportedError):
+        check(cases()[name], "cpu")

@@ -1,0 +1,185 @@
+"""What ONNX's node tests leave out, against ONNX Runtime: old opsets, changing shapes, quantized forms."""
+
+import numpy as np
+import pytest
+from harness import floats, integers
+from onnx_files import assert_as_onnxruntime, contractions, file
+
+import kernlet as kl
+
+f32, u8, i8 = np.float32, np.uint8, np.int8
+
+# The opset, and nodes that make y from x[2, 4, 5, 6].
+OLD_FORMS = {
+    "softmax over all later axes": (11, "y = Softmax(x)"),
+    "hardmax over all later axes": (11, "y = Hardmax<axis=2>(x)"),
+    "clip": (7, "y = Clip<min=-0.25>(x)"),
+    "pad": (7, "y = Pad<pads=[0,0,1,-1,0,1,2,0], value=1.5>(x)"),
+    "slice": (9, "y = Slice<starts=[1,-4], ends=[100,-1], axes=[1,3]>(x)"),
+    "split": (11, "a, y = Split<axis=-1, split=[2,4]>(x)"),
+    "squeeze": (11, "a = Unsqueeze<axes=[0,-1]>(x) y = Squeeze<axes=[0]>(a)"),
+    "reduce": (11, "y = ReduceSum<axes=[1,-1], keepdims=0>(x)"),
+    "top k": (9, "a, y = TopK<k=2, axis=1>(x)"),
+    "upsample": (7, 'y = Upsample<scales=[1.0,1.0,1.5,2.0], mode="linear">(x)'),
+    "resize": (10, "s = Constant<value=float[4]{1,1,0.7,1.7}>() y = Resize(x, s)"),
+    "dropout": (7, "y, mask = Dropout(x)"),
+    "batch norm of each position": (
+        7,
+        "a = ReduceMean<axes=[0], keepdims=0>(x) b = Abs(a) y = BatchNormalization<spatial=0>(x, a, b, a, b)",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OLD_FORMS)
+def test_an_old_form(name, device):
+    opset, nodes = OLD_FORMS[name]
+    model = file(f"(float[2, 4, 5, 6] x) => (y) {{ {nodes} }}", opset)
+    assert_as_onnxruntime(model, device, [floats(2, 4, 5, 6)])
+
+
+# The opset, and nodes that make y from x[N, 2, H, W], its shape s, and that shape as floats f.
+SHAPE_ARITHMETIC = {
+    "reshape": (18, "n = Gather(s, first) t = Concat<axis=0>(n, rest) y = Reshape(x, t)"),
+    "size through floats": (
+        13,
+        'a = Mul(f, factors) b = Floor(a) c = Cast<to=7>(b) y = Resize<mode="linear">(x, , , c)',
+    ),
+    "scales from sizes": (9, 'a = Add(f, growth) b = Div(a, f) y = Upsample<mode="linear">(x, b)'),
+    "padding from a ceiling": (
+        13,
+        """a = Div(f, growth1) b = Ceil(a) c = Mul(b, growth1) d = Sub(c, f) e = Cast<to=7>(d)
+        p = Concat<axis=0>(e, e) y = Pad(x, p)""",
+    ),
+    "padding from a remainder": (13, "a = Neg(s) e = Mod(a, windows) p = Concat<axis=0>(e, e) y = Pad(x, p)"),
+    "range of floats": (13, "w = Gather(f, last) r = Range(zero, w, one) y = Add(x, r)"),
+    "range from nonzero": (
+        9,
+        """w = Slice<starts=[3], ends=[4]>(s) a = ConstantOfShape<value=int64[1]{1}>(w) b = NonZero(a)
+        c = Cast<to=1>(b) y = Mul(x, c)""",
+    ),
+    "expand": (13, "a = Equal(s, rest) b = Where(a, windows, s) y = Expand(one, b)"),
+    "the largest size": (13, "a = ReduceMax(s) y = Expand(one, a)"),
+    "a sequence": (13, "q = SplitToSequence<axis=1, keepdims=0>(x) y = SequenceAt(q, last)"),
+}
+NUMBERS = {
+    "first": np.array([0]),
+    "last": np.array(-1),
+    "rest": np.array([-1]),
+    "windows": np.array([1, 1, 3, 4]),
+    "zero": f32(0),
+    "one": f32(1),
+    "factors": f32([1, 1, 0.7, 2.5]),
+    "growth": f32([0, 0, 3, 7]),
+    "growth1": f32([1, 1, 2, 4]),
+}
+
+
+@pytest.mark.parametrize("name", SHAPE_ARITHMETIC)
+def test_shape_arithmetic_serves_every_shape(name, device):
+    opset, nodes = SHAPE_ARITHMETIC[name]
+    model = file(
+        f"(float[N, 2, H, W] x) => (y) {{ s = Shape(x) f = Cast<to=1>(s) {nodes} }}", opset, **NUMBERS
+    )
+    assert_as_onnxruntime(model, device, [floats(1, 2, 4, 9)], [floats(3, 2, 10, 4)])
+
+
+def test_sizes_stay_small_through_many_layers_of_same_padding():
+    layer = """s{0} = Shape(x{0}) f{0} = Cast<to=1>(s{0}) a{0} = Div(f{0}, growth1) b{0} = Ceil(a{0})
+        c{0} = Mul(b{0}, growth1) d{0} = Sub(c{0}, f{0}) e{0} = Cast<to=7>(d{0})
+        p{0} = Concat<axis=0>(e{0}, e{0}) q{0} = Pad(x{0}, p{0}) x{1} = MaxPool<kernel_shape=[2, 1]>(q{0})"""
+    nodes = " ".join(layer.format(i, i + 1) for i in range(24))
+    model = file(f"(float[1, 1, H, 4] x0) => (x24) {{ {nodes} }}", **NUMBERS)
+    assert_as_onnxruntime(model, "cpu", [floats(1, 1, 50, 4)])
+
+
+RECURRENT = {
+    "LSTM": (4, 'LSTM<hidden_size=5, direction="bidirectional">(x, w, r, b, lengths, h, h, peepholes)'),
+    "coupled LSTM": (4, 'LSTM<hidden_size=5, direction="bidirectional", input_forget=1, clip=0.5>(x, w, r)'),
+    "GRU": (3, 'GRU<hidden_size=5, direction="bidirectional">(x, w, r, b, lengths, h)'),
+    "PyTorch's GRU": (3, 'GRU<hidden_size=5, direction="bidirectional", linear_before_reset=1>(x, w, r, b)'),
+    "RNN": (
+        1,
+        """RNN<hidden_size=5, direction="bidirectional", activations=["LeakyRelu", "HardSigmoid"],
+        activation_alpha=[0.3, 0.4], activation_beta=[0.1, 0.1]>(x, w, r, b, lengths)""",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+def test_a_recurrent_layer_at_any_length(name, device):
+    gates, node = RECURRENT[name]
+    results = "y, last, cell" if gates == 4 else "y, last"
+    model = file(
+        f"(float[T, B, 3] x, int32[B] lengths, float[2, B, 5] h) => ({results}) {{ {results} = {node} }}",
+        w=floats(2, gates * 5, 3),
+        r=floats(2, gates * 5, 5),
+        b=floats(2, gates * 10),
+        peepholes=floats(2, 15),
+    )
+    calls = [
+        [floats(max(lengths), len(lengths), 3), np.int32(lengths), floats(2, len(lengths), 5)]
+        for lengths in ([1], [7, 3, 1], [20, 33])
+    ]
+    assert_as_onnxruntime(model, device, *calls)
+
+
+QUANTIZED_WEIGHTS = {
+    "s": f32(0.02),
+    "z": u8(120),
+    "t": f32(0.13),
+    "u": u8(131),
+    # With 7 bits, ONNX Runtime's products cannot saturate on any CPU.
+    "filters": integers(6, 6, 3, 3, dtype="int8", low=-64, high=63),
+    "matrix": integers(6, 6, dtype="int8", low=-64, high=63),
+    "ws": floats(6, low=0.001, high=0.004),
+    "wz": np.zeros(6, i8),
+    "uneven": integers(6, dtype="int8", low=-9, high=9),
+    "bias": integers(6, low=-4000, high=4000),
+}
+# Nodes that make y from uint8 x[N, 6, 6, 6]; the first ones hold a product.
+PRODUCTS = {
+    "QDQ": """a = DequantizeLinear(x, s, z) w = DequantizeLinear<axis=0>(filters, ws, wz)
+        c = Conv<pads=[1,0,1,2]>(a, w) r = Relu(c) y = QuantizeLinear(r, t, u)""",
+    "QLinearConv": "y = QLinearConv<pads=[1,1,0,0], strides=[2,1]>(x, s, z, filters, ws, wz, t, u, bias)",
+    "QLinearMatMul": "y = QLinearMatMul(x, s, z, matrix, ws, uneven, t, u)",
+    "QGemm": """a = Flatten<axis=3>(x)
+        y = com.microsoft.QGemm<transB=1, alpha=0.5>(a, s, z, matrix, ws, wz, bias, t, u)""",
+    "MatMulInteger": """a = Cast<to=1>(x) b = Sub(a, t) q, k, n = DynamicQuantizeLinear(b)
+        y = MatMulInteger(q, matrix, n, uneven)""",
+    "ConvInteger": """a = DequantizeLinear(x, s, z) q, k, n = DynamicQuantizeLinear(a)
+        y = ConvInteger<pads=[1,1,1,1]>(q, filters, n)""",
+}
+OTHERS = {
+    "QLinearAdd": "y = com.microsoft.QLinearAdd(x, s, z, x, t, u, t, z)",
+    "QLinearMul": "y = com.microsoft.QLinearMul(x, s, z, x, t, u, t, u)",
+    "QLinearSigmoid": "y = com.microsoft.QLinearSigmoid(x, t, z, s, u)",
+    "QLinearLeakyRelu": "y = com.microsoft.QLinearLeakyRelu<alpha=0.3>(x, s, z, s, u)",
+    "QLinearConcat": "y = com.microsoft.QLinearConcat<axis=1>(t, u, x, s, z, x, t, u)",
+    "QLinearSoftmax": "y = com.microsoft.QLinearSoftmax<axis=1, opset=13>(x, s, z, s, u)",
+    "QLinearGlobalAveragePool": "y = com.microsoft.QLinearGlobalAveragePool<channels_last=1>(x, s, z, s, u)",
+    "QLinearAveragePool": """y = com.microsoft.QLinearAveragePool<kernel_shape=[3,2], pads=[1,0,1,1]>
+        (x, s, z, s, u)""",
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS | OTHERS)
+def test_a_quantized_operator(name, device):
+    model = file(f"(uint8[N, 6, 6, 6] x) => (y) {{ {(PRODUCTS | OTHERS)[name]} }}", **QUANTIZED_WEIGHTS)
+    assert_as_onnxruntime(model, device, [integers(2, 6, 6, 6, dtype="uint8")], steps=1)
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_quantized_product_runs_on_integers(name, device):
+    model = file(f"(uint8[N, 6, 6, 6] x) => (y) {{ {PRODUCTS[name]} }}", **QUANTIZED_WEIGHTS)
+    (product,) = contractions(model, device)
+    assert product.x.dtype.is_integer and product.weights.dtype.is_integer
+
+
+def test_a_float16_model(device):
+    text = """(float16[N, 3, 8, 8] x) => (y) {
+        a = Conv<pads=[1,1,1,1]>(x, w) b = HardSwish(a) c = GlobalAveragePool(b) d = Flatten(c)
+        e = Gemm(d, v) y = Softmax(e)
+    }"""
+    model = file(text, w=floats(5, 3, 3, 3, dtype="float16"), v=floats(5, 4, dtype="float16"))
+    assert_as_onnxruntime(model, device, [floats(2, 3, 8, 8, dtype="float16")], tolerance=2**-9)
+    assert kl.load(model, precision="float16").outputs["y"].dtype == np.float16
