@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernlet.api.options import checked_threads
+from kernlet.api.options import checked_precision, checked_threads
 from kernlet.api.program import Program
 from kernlet.api.traced import Traced, as_value, trace
 from kernlet.backends import registry
@@ -84,11 +84,16 @@ def configure(
     *infos: Any,
     device: Any = "cpu",
     threads: int | None = None,
+    precision: Any = None,
     **keywords: Any,
 ) -> Program:
-    """Compiles a function of operators for inputs like `infos`. It copies the arrays that the function captures."""
-    threads = checked_threads(threads)
+    """Compiles a function of operators for inputs like `infos`. It copies the arrays that the function captures.
+
+    `precision` allows convolutions and matrix products to round their operands to bfloat16 or float16.
+    """
+    threads, half = checked_threads(threads), checked_precision(precision)
     graph = _graph(function, infos, keywords)
     chosen = registry.device(device)
     name = getattr(function, "__name__", "<lambda>")
-    return Program(planner.plan(graph, chosen), chosen, threads, "program" if name == "<lambda>" else name)
+    plan = planner.plan(graph, chosen, half=half)
+    return Program(plan, chosen, threads, "program" if name == "<lambda>" else name)

@@ -7,10 +7,10 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from kernlet.api.options import checked_threads
+from kernlet.api.options import checked_precision, checked_threads
 from kernlet.api.program import Program
 from kernlet.backends import registry
-from kernlet.core import cache, dtypes
+from kernlet.core import cache
 from kernlet.core.errors import UnsupportedError, ValidationError
 from kernlet.core.files import ExternalFiles, mapped
 from kernlet.runtime import plan as plans
@@ -32,13 +32,13 @@ def load(
     """Compiles an ONNX or TFLite model, or finds it in the cache.
 
     `shapes` pins the sizes of inputs, `outputs` names any tensors of the model as its results, and
-    `signature` picks one of a TFLite file's functions. `precision` may only be the model's own so far.
+    `signature` picks one of a TFLite file's functions. `precision` is as for `configure`.
     """
     chosen, threads = registry.device(device), checked_threads(threads)
     options = (_checked_shapes(shapes), _checked_outputs(outputs), _checked_signature(signature))
-    precision = _checked_precision(precision)
+    half = checked_precision(precision)
     data, files = _opened(model)
-    name = cache.key("plan", chosen.fingerprint, data, options, precision)
+    name = cache.key("plan", chosen.fingerprint, data, options, half)
 
     # Only a reader can tell which other files a model needs, so the cache keeps their names too.
     list_name = cache.key("external files", name)
@@ -47,9 +47,8 @@ def load(
         from kernlet.compiler import planner
 
         graph = _read(data, files, *options)
-        _require_own_precision(graph, precision)
         name = _with_files(name, files, files.opened)
-        plan = planner.plan(graph, chosen)
+        plan = planner.plan(graph, chosen, half=half)
         plans.save(name, plan)
         if files.opened:
             cache.write(list_name, [json.dumps(list(files.opened)).encode()])
@@ -113,25 +112,3 @@ def _checked_signature(signature: Any) -> str | None:
     if not isinstance(signature, str | None):
         raise ValidationError(f"got signature={signature!r}, expected a name")
     return signature
-
-
-def _checked_precision(precision: Any) -> dtypes.DType | None:
-    try:
-        dtype = None if precision is None else dtypes.parse(precision)
-        if dtype is None or dtype.is_float:
-            return dtype
-    except ValidationError:
-        pass
-    raise ValidationError(f"got precision={precision!r}, expected None or a float type such as 'float32'")
-
-
-def _require_own_precision(graph: Graph, precision: dtypes.DType | None) -> None:
-    """A model's own precision is that of the narrowest floats that it computes."""
-    from kernlet.graph.value import in_order
-
-    if precision is None:
-        return
-    computed = [value.dtype for value in in_order(graph.outputs.values()) if not value.is_constant]
-    own = min((one for one in computed if one.is_float), key=lambda one: one.size, default=dtypes.float32)
-    if precision is not own:
-        raise UnsupportedError(f"precision='{precision}' is not implemented; expected None or '{own}'")

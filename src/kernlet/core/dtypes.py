@@ -67,6 +67,11 @@ def integer(size: int, signed: bool) -> DType:
     return BY_NAME[f"{'' if signed else 'u'}int{8 * size}"]
 
 
+def sum_type(dtype: DType) -> DType:
+    """The type in which products of this one are summed."""
+    return dtype if dtype.size >= 4 else float32 if dtype.is_float else int32
+
+
 def parse(spec: Any) -> DType:
     """The type meant by a name, a NumPy type or a DType."""
     if isinstance(spec, DType):

@@ -273,13 +273,14 @@ def contract(
     """Correlates x[..., H, W, C] with w[..., KH, KW, C, O], giving [..., H', W', O]; KH and KW are ints.
 
     The leading axes, of equal number, broadcast. If `depthwise`, w is [..., KH, KW, 1, C] and channels do
-    not mix. Padding reads as the scalar `fill`, or 0. Integers narrower than 32 bits sum exactly in int32.
+    not mix. Padding reads as the scalar `fill`, or 0. Integers narrower than 32 bits sum exactly in int32,
+    and halves, which only `compiler.precision` brings here, in float32.
     """
-    assert x.rank + 1 == w.rank and not x.dtype.is_half and x.dtype.size == w.dtype.size
+    assert x.rank + 1 == w.rank and x.dtype.size == w.dtype.size
     attrs = {"depthwise": depthwise, **_geometry(strides, dilations, padding)}
     counts = _window_counts(x.shape[-3:-1], w.shape[-4:-2], attrs)
     shape = (*broadcast_shape(x.shape[:-3], w.shape[:-4]), *counts, w.shape[-1])
-    dtype = dt.int32 if x.dtype.size < 4 else x.dtype
+    dtype = dt.sum_type(x.dtype)
     return Value("contract", (x, w) if fill is None else (x, w, reshape(fill, ())), shape, dtype, attrs)
 
 

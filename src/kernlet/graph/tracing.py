@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -26,14 +26,14 @@ class Graph:
     checks: dict[Size, Check] = field(default_factory=dict)  # by the condition, tested for each new shape
     shared: set[Value] = field(default_factory=set)  # see `is_shared`
 
-    def rewritten(self, rule: Callable[[Value], Value | None]) -> Graph:
-        """Replaces each value by what `rule` gives for it, if anything. The rule sees new inputs."""
+    def rewritten(self, rule: Callable[[Value], Value | None], only: Container[Value] | None = None) -> Graph:
+        """Replaces each value, or `only` some, by what `rule` gives for it, if anything. It sees new inputs."""
         new: dict[Value, Value] = {}
         order = in_order(self.outputs.values())
         uses = Counter([*self.outputs.values(), *(source for value in order for source in value.inputs)])
         for value in order:
             rebuilt = value.with_inputs([new[source] for source in value.inputs])
-            replacement = rule(rebuilt)
+            replacement = rule(rebuilt) if only is None or value in only else None
             new[value] = rebuilt if replacement is None else replacement
             assert new[value].dtype is value.dtype and new[value].rank == value.rank
             if uses[value] > 1:

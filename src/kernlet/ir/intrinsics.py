@@ -18,10 +18,6 @@ def dot_name(left: dt.DType, right: dt.DType) -> str:
     return f"dot_{left}_{right}"
 
 
-def widening_name(dtype: dt.DType) -> str:
-    return f"multiply_add_{dtype}"
-
-
 def matrix_name(left: dt.DType, right: dt.DType) -> str:
     return f"matrix_{left}_{right}"
 
@@ -49,14 +45,11 @@ def dot(total: Instr, left: Instr, right: Instr, left_type: dt.DType, right_type
     return total
 
 
-def multiply_add_widening(total: Instr, left: Instr, right: Instr, dtype: dt.DType) -> Instr:
-    """Adds to each 32-bit lane the product of two 16-bit numbers of `dtype`, given as int16 bits."""
-    b = total.builder
-    left, right = b.unify(left, right, lanes=total.lanes)
-    if (native := _native(widening_name(dtype), total.dtype, total, left, right)) is not None:
-        return native
-    x, y = (widen_half(v.cast(dt.uint16), dtype) if dtype.is_half else v.cast(dt.int32) for v in (left, right))
-    return b.fma(x, y, total)
+def multiply_add_int16(total: Instr, left: Instr, right: Instr) -> Instr:
+    """Adds to each int32 lane the product of two int16."""
+    left, right = total.builder.unify(left, right, lanes=total.lanes)
+    native = _native("multiply_add_int16", dt.int32, total, left, right)
+    return total + left.cast(dt.int32) * right.cast(dt.int32) if native is None else native
 
 
 def matrix(total: Instr, rows: Instr, columns: Instr, left_type: dt.DType, right_type: dt.DType) -> Instr:

@@ -16,6 +16,7 @@ class Target:
 
     # CPUs
     registers: int = 16
+    multiplies_by_lane: bool = False  # one factor can be any lane of a register, without a broadcast
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 

@@ -30,6 +30,8 @@ def evaluate(function: str, args: Sequence[Instr], types: Sequence[dt.DType], dt
     b = args[0].builder
     if function == "where":
         return b.select(*args)
+    if function == "round_operand":
+        return intrinsics.round_operand(args[0], dtype)
     args = [
         intrinsics.widen_half(x, kind) if kind.is_half else x for x, kind in zip(args, types, strict=True)
     ]

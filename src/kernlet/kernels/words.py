@@ -1,4 +1,4 @@
-"""Contractions multiply words: one float or wide integer, or the two or four narrow integers that fill 32 bits."""
+"""Contractions multiply words: one float or wide integer, or as many narrow numbers as a lane takes."""
 
 from __future__ import annotations
 
@@ -11,26 +11,45 @@ from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 from kernlet.ir import intrinsics
 from kernlet.ir.nodes import Instr
+from kernlet.ir.target import Target
 
 
 class Words(NamedTuple):
     x_type: dt.DType
     w_type: dt.DType
+    size: int = 4  # bytes that narrow elements fill: 2 for widening instructions, 8 for those on 2x2 matrices
+
+    @staticmethod
+    def on(target: Target, x_type: dt.DType, w_type: dt.DType) -> Words:
+        widens = x_type is dt.int16 and "multiply_add_int16" in target.intrinsics
+        return Words(x_type, w_type, 2 if widens else 4)
 
     @property
     def depth(self) -> int:
         """Elements in a word."""
-        return max(4 // self.x_type.size, 1)
+        return max(self.size // self.x_type.size, 1)
 
     @property
     def dtype(self) -> dt.DType:
-        """Of a word, and of the sum."""
-        return dt.int32 if self.depth > 1 else self.x_type
+        """Of a word."""
+        return dt.integer(self.size, signed=True) if self.x_type.size < 4 else self.x_type
+
+    @property
+    def sum_type(self) -> dt.DType:
+        return dt.sum_type(self.x_type)
+
+    @property
+    def rows(self) -> int:
+        """Pixels, and words of x, that one instruction takes."""
+        return 2 if self.size == 8 else 1
 
     def multiply_add(self, total: Instr, x: Instr, w: Instr) -> Instr:
-        if self.depth == 1:
+        if self.x_type.size >= 4:
             return total.builder.fma(x, w, total)
-        return intrinsics.dot(total, x, w, self.x_type, self.w_type)
+        if self.size == 2:
+            return intrinsics.multiply_add_int16(total, x, w)
+        product = intrinsics.matrix if self.rows > 1 else intrinsics.dot
+        return product(total, x, w, self.x_type, self.w_type)
 
 
 def split_axis(x: Value, axis: int, inner: Size) -> Value:

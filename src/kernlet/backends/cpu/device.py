@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def _probe_features() -> bytes:
     from kernlet.backends.cpu import machine
 
-    return json.dumps(machine.features()).encode()
+    return json.dumps(machine.current().features()).encode()
 
 
 class CpuDevice(Device):
@@ -60,6 +60,7 @@ class CpuDevice(Device):
             vector_bytes=instructions.vector_bytes(self.features),
             intrinsics=frozenset(instructions.intrinsics(self.features)),
             registers=32 if {"avx512", "neon"} & set(self.features) else 16,
+            multiplies_by_lane="neon" in self.features,
             l1_bytes=host.cache_bytes(1) or Target.l1_bytes,
             l2_bytes=host.cache_bytes(2) or Target.l2_bytes,
         )
@@ -101,7 +102,7 @@ class CpuDevice(Device):
 
         names = [f"kernel{position}" for position in range(len(sources))]
         renamed = (source.replace(ENTRY, f"@{name}") for source, name in zip(sources, names, strict=True))
-        return machine.build("\n".join(renamed), names)
+        return machine.current().build("\n".join(renamed), names)
 
     def load(self, code: bytes) -> Image:
         return Image(code)

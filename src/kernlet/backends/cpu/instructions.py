@@ -25,24 +25,60 @@ def intrinsics(features: Collection[str]) -> dict[str, Callable[..., Typed]]:
     if "f16c" in features or "neon" in features:
         table["widen_float16"] = lambda out, _, x: out.convert("fpext", out.bitcast(x, "half"), "float")
         table["round_to_float16"] = lambda out, _, x: out.bitcast(out.convert("fptrunc", x, "half"), "i16")
-    if "neon" in features:
-        table["round_to_int"] = _by_register(_arm_round)
-        table["dot_int16_int16"] = _by_register(_arm_pair_dot)
-        if "dotprod" in features:
-            table["dot_int8_int8"] = _by_register(partial(_arm_dot, "sdot.v4i32.v16i8", "i8", 16))
-        if "i8mm" in features:
-            table["dot_uint8_int8"] = _by_register(partial(_arm_dot, "usdot.v4i32.v16i8", "i8", 16))
-        return table
-    table["settled"] = _by_register(
-        lambda out, x: out.assign(x.type, f'call {x.type} asm sideeffect "", "=v,0"({x})')
-    )
-    table["round_to_int"] = _by_register(_x86_round)
-    table["narrow_saturating"] = _x86_narrow
-    table["dot_int16_int16"] = _by_register(_x86_pair_dot)
+    return table | (_arm_intrinsics if "neon" in features else _x86_intrinsics)(features)
+
+
+def _x86_intrinsics(features: Collection[str]) -> dict[str, Callable[..., Typed]]:
+    table = {
+        "settled": _by_register(partial(_settled, "v")),
+        "round_to_int": _by_register(_x86_round),
+        "narrow": _x86_narrow,
+        "narrow_saturating": _x86_narrow,
+        "dot_int16_int16": _by_register(_x86_pair_dot),
+    }
     if "vnni" in features:
-        table["dot_uint8_int8"] = _by_register(partial(_x86_dot, "vpdpbusd", "i8", 4))
-        table["dot_int16_int16"] = _by_register(partial(_x86_dot, "vpdpwssd", "i16", 2))
+        table["dot_uint8_int8"] = _by_register(partial(_x86_dot, "avx512.vpdpbusd", "i8", 4))
+        table["dot_int16_int16"] = _by_register(partial(_x86_dot, "avx512.vpdpwssd", "i16", 2))
+    if "avx512bf16" in features:
+        table["dot_bfloat16_bfloat16"] = _by_register(partial(_x86_dot, "avx512bf16.dpbf16ps", "bfloat", 2))
+        table["round_operand_bfloat16"] = _x86_to_bfloat16
     return table
+
+
+def _arm_intrinsics(features: Collection[str]) -> dict[str, Callable[..., Typed]]:
+    table = {
+        "round_to_int": _by_register(_arm_round),
+        "narrow_saturating": _arm_narrow,
+        "multiply_add_int16": _by_register(_arm_widening),
+    }
+    if "dotprod" in features:
+        table["dot_int8_int8"] = _by_register(_swapped(partial(_arm_product, "sdot.v4i32.v16i8", "i8", 16)))
+    if "i8mm" in features:
+        table["dot_uint8_int8"] = _by_register(partial(_arm_product, "usdot.v4i32.v16i8", "i8", 16))
+        table["matrix_int8_int8"] = _whole(partial(_arm_product, "smmla.v4i32.v16i8", "i8", 16))
+        table["matrix_uint8_int8"] = _whole(partial(_arm_product, "usmmla.v4i32.v16i8", "i8", 16))
+    if "bf16" in features:
+        table["dot_bfloat16_bfloat16"] = _by_register(
+            _swapped(partial(_arm_product, "bfdot.v4f32.v8bf16", "bfloat", 8))
+        )
+        table["matrix_bfloat16_bfloat16"] = _whole(partial(_arm_product, "bfmmla", "bfloat", 8))
+        table["round_to_bfloat16"] = _by_register(
+            lambda out, x: out.bitcast(out.convert("fptrunc", x, "bfloat"), "i16")
+        )
+    return table
+
+
+def _whole(emit: Callable[..., Typed]) -> Callable[..., Typed]:
+    return lambda out, _, *args: emit(out, *args)
+
+
+def _swapped(emit: Callable[..., Typed]) -> Callable[..., Typed]:
+    """Only an instruction's second factor can be a lane of a register, and kernels repeat their first."""
+    return lambda out, total, a, b: emit(out, total, b, a)
+
+
+def _settled(register_class: str, out: Printer, x: Typed) -> Typed:
+    return out.assign(x.type, f'call {x.type} asm sideeffect "", "={register_class},0"({x})')
 
 
 def _saturating(op: str, out: Printer, instr: Instr, a: Typed, b: Typed) -> Typed:
@@ -82,7 +118,18 @@ def _x86_pair_dot(out: Printer, total: Typed, a: Typed, b: Typed) -> Typed:
 
 def _x86_dot(name: str, element: str, depth: int, out: Printer, total: Typed, a: Typed, b: Typed) -> Typed:
     fields = [out.bitcast(x, element, depth * x.type.lanes) for x in (a, b)]
-    return out.call(total.type, f"llvm.x86.avx512.{name}.{32 * total.type.lanes}", total, *fields)
+    return out.call(total.type, f"llvm.x86.{name}.{32 * total.type.lanes}", total, *fields)
+
+
+def _x86_to_bfloat16(out: Printer, _: Instr, x: Typed) -> Typed:
+    """Two registers at a time where there are two."""
+    pieces = []
+    for start in range(0, x.type.lanes, 32):
+        registers = [out.part(x, at, 16) for at in range(start, min(start + 32, x.type.lanes), 16)]
+        name = f"llvm.x86.avx512bf16.cvtne{'2' if len(registers) > 1 else ''}ps2bf16.512"
+        result = x.type._replace(element="bfloat", lanes=16 * len(registers))
+        pieces.append(out.bitcast(out.call(result, name, *registers[::-1]), "i16"))
+    return out.part(out.join(pieces), 0, x.type.lanes)
 
 
 def _x86_narrow(out: Printer, instr: Instr, x: Typed) -> Typed:
@@ -121,18 +168,26 @@ def _arm_round(out: Printer, x: Typed) -> Typed:
     return out.call(x.type._replace(element="i32"), "llvm.aarch64.neon.fcvtns.v4i32.v4f32", x)
 
 
-def _arm_dot(name: str, element: str, fields: int, out: Printer, total: Typed, a: Typed, b: Typed) -> Typed:
+def _arm_product(
+    name: str, element: str, fields: int, out: Printer, total: Typed, a: Typed, b: Typed
+) -> Typed:
     return out.call(
         total.type, f"llvm.aarch64.neon.{name}", total, *[out.bitcast(x, element, fields) for x in (a, b)]
     )
 
 
-def _arm_pair_dot(out: Printer, total: Typed, a: Typed, b: Typed) -> Typed:
-    """Two widening multiply-adds: one for the first of each pair, one for the second."""
-    for first in (0, 1):
-        x, y = (
-            out.convert("sext", out.shuffle(out.bitcast(words, "i16", 8), range(first, 8, 2)), "i32")
-            for words in (a, b)
-        )
-        total = out.assign(total.type, f"add {total}, {out.assign(total.type, f'mul {x}, {y.name}').name}")
-    return total
+def _arm_widening(out: Printer, total: Typed, a: Typed, b: Typed) -> Typed:
+    """LLVM joins the two into `smlal`."""
+    products = out.call(total.type, "llvm.aarch64.neon.smull", a, b, overloaded=True)
+    return out.assign(total.type, f"add {total}, {products.name}")
+
+
+def _arm_narrow(out: Printer, instr: Instr, x: Typed) -> Typed:
+    """Each step halves the width of the lanes; only the last one gives up the sign."""
+    lanes = x.type.lanes
+    for bits in (16, 8)[: 3 - instr.dtype.size]:
+        name = "sqxtun" if bits == instr.dtype.bits and not instr.dtype.is_signed else "sqxtn"
+        half = x.type._replace(element=f"i{bits}", lanes=64 // bits)
+        registers = (out.part(x, start, half.lanes) for start in range(0, lanes, half.lanes))
+        x = out.join([out.call(half, f"llvm.aarch64.neon.{name}", one, overloaded=True) for one in registers])
+    return out.part(x, 0, lanes)

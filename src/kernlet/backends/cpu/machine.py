@@ -20,19 +20,65 @@ ATTRIBUTES = 'nounwind "no-builtins" "no-jump-tables"="true" "min-legal-vector-w
 _lock = threading.Lock()  # llvmlite's global context serves one thread at a time
 
 
+class Machine:
+    """Generates code for one processor, which need not be the one that runs this."""
+
+    def __init__(self, architecture: str, cpu: str, features: str = "", tuned_for: str = "") -> None:
+        self._attributes = ATTRIBUTES + (f' "tune-cpu"="{tuned_for}"' if tuned_for else "")
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        if architecture == "aarch64":
+            features = ",".join(filter(None, [features, "-sve,-sme,+reserve-x18"]))  # NEON serves every Arm
+        target = llvm.Target.from_triple(f"{architecture}-unknown-linux-gnu")
+        self._llvm = target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+        self._llvm.set_asm_verbosity(True)  # marks spills
+
+    def _module(self, text: str) -> Any:
+        # Each source declares the intrinsics that it uses, but a module may do so only once.
+        declarations = dict.fromkeys(re.findall(r"^declare .*$", text, re.MULTILINE))
+        text = re.sub(r"^declare .*$", "", text, flags=re.MULTILINE)
+        module = llvm.parse_assembly(
+            "\n".join([*declarations, text, f"attributes #0 = {{ {self._attributes} }}"])
+        )
+        module.triple, module.data_layout = self._llvm.triple, str(self._llvm.target_data)
+        # The builder has already shared and hoisted values: variables only need to become registers.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(module, llvm.create_pass_builder(self._llvm, llvm.create_pipeline_tuning_options(0)))
+        return module
+
+    def assembly(self, text: str) -> str:
+        with _lock:
+            return self._llvm.emit_assembly(self._module(text))
+
+    def build(self, text: str, entries: Sequence[str]) -> bytes:
+        """An image for `linker.Image`, which offers the named functions."""
+        with _lock:
+            return link(self._llvm.emit_object(self._module(text)), entries)
+
+    def features(self) -> list[str]:
+        """Found by looking at what LLVM emits for a few probes: it cannot list the features of a named CPU."""
+        functions = (
+            f"define void @f{i}(ptr %p, ptr %q) #0 {{\n{body}\nret void\n}}" for i, body in enumerate(_PROBES)
+        )
+        code = self.assembly("\n".join(functions))
+        return [feature for feature, sign in _SIGNS.items() if re.search(sign, code)]
+
+
 @functools.cache
-def _machine() -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    cpu, features = host.requested_cpu(), ""
+def current() -> Machine:
+    """The host's, or the one that KERNLET_CPU names."""
+    cpu = host.requested_cpu()
+    if not cpu and (features := host.arm_features()) is not None:
+        # LLVM would name one of the cores, whose instructions the others may lack.
+        return Machine(
+            "aarch64", "generic", ",".join(f"+{name}" for name in features), llvm.get_host_cpu_name()
+        )
     if not cpu:
-        cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    elif not _is_known(cpu):
+        return Machine(host.architecture(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    if not _is_known(cpu):
         raise ValidationError(f"got KERNLET_CPU={cpu}, expected LLVM's name of a {host.architecture()} CPU")
-    if host.architecture() == "aarch64":
-        features = ",".join(filter(None, [features, "-sve,-sme,+reserve-x18"]))  # NEON serves every Arm
-    target = llvm.Target.from_triple(f"{host.architecture()}-unknown-linux-gnu")
-    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+    return Machine(host.architecture(), cpu)
 
 
 def _is_known(cpu: str) -> bool:
@@ -53,30 +99,6 @@ def _is_known(cpu: str) -> bool:
     return b"not a recognized processor" not in complaint and b"LLVM ERROR" not in complaint
 
 
-def _module(text: str) -> Any:
-    # Each source declares the intrinsics that it uses, but a module may do so only once.
-    declarations = dict.fromkeys(re.findall(r"^declare .*$", text, re.MULTILINE))
-    text = re.sub(r"^declare .*$", "", text, flags=re.MULTILINE)
-    module = llvm.parse_assembly("\n".join([*declarations, text, f"attributes #0 = {{ {ATTRIBUTES} }}"]))
-    module.triple, module.data_layout = _machine().triple, str(_machine().target_data)
-    # The builder has already shared and hoisted values: variables only need to become registers.
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.run(module, llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options(0)))
-    return module
-
-
-def assembly(text: str) -> str:
-    with _lock:
-        return _machine().emit_assembly(_module(text))
-
-
-def build(text: str, entries: Sequence[str]) -> bytes:
-    """An image for `linker.Image`, which offers the named functions."""
-    with _lock:
-        return link(_machine().emit_object(_module(text)), entries)
-
-
 def _byte_dot(left: str, right: str) -> str:
     return (
         f"%a = load <64 x i8>, ptr %p\n %b = load <64 x i8>, ptr %q\n %c = {left} <64 x i8> %a to <64 x i32>\n"
@@ -89,31 +111,24 @@ def _on_vector(source: str, operation: str, result: str) -> str:
     return f"%a = load <16 x {source}>, ptr %p\n %b = {operation}\n store <16 x {result}> %b, ptr %q"
 
 
-def features() -> list[str]:
-    """Found by looking at what LLVM emits for a few probes: it cannot list the features of a named CPU."""
-    probes = [
-        _byte_dot("zext", "sext"),
-        _byte_dot("sext", "sext"),
-        _on_vector("i32", "add <16 x i32> %a, %a", "i32"),
-        _on_vector("half", "fpext <16 x half> %a to <16 x float>", "float"),
-        _on_vector("float", "fptrunc <16 x float> %a to <16 x bfloat>", "bfloat"),
-        _on_vector("float", "call <16 x float> @llvm.floor.v16f32(<16 x float> %a)", "float"),
-        "%a = load <64 x i8>, ptr %p\n %b = add <64 x i8> %a, %a\n store <64 x i8> %b, ptr %q",
-    ]
-    functions = (
-        f"define void @f{i}(ptr %p, ptr %q) #0 {{\n{body}\nret void\n}}" for i, body in enumerate(probes)
-    )
-    code = assembly("\n".join(functions))
-    signs = {
-        "sse4": r"roundps|vrndscale",
-        "avx2": r"vpaddd.*%[yz]mm",
-        "avx512": r"vpaddb.*%zmm",
-        "f16c": r"vcvtph2ps",
-        "vnni": r"vpdpbusd",
-        "avx512bf16": r"vcvtneps2bf16\s.*%zmm",
-        "neon": r"frintm",
-        "dotprod": r"\bsdot",
-        "i8mm": r"\busdot",
-        "bf16": r"\bbfcvtn",
-    }
-    return [feature for feature, sign in signs.items() if re.search(sign, code)]
+_PROBES = [
+    _byte_dot("zext", "sext"),
+    _byte_dot("sext", "sext"),
+    _on_vector("i32", "add <16 x i32> %a, %a", "i32"),
+    _on_vector("half", "fpext <16 x half> %a to <16 x float>", "float"),
+    _on_vector("float", "fptrunc <16 x float> %a to <16 x bfloat>", "bfloat"),
+    _on_vector("float", "call <16 x float> @llvm.floor.v16f32(<16 x float> %a)", "float"),
+    "%a = load <64 x i8>, ptr %p\n %b = add <64 x i8> %a, %a\n store <64 x i8> %b, ptr %q",
+]
+_SIGNS = {
+    "sse4": r"roundps|vrndscale",
+    "avx2": r"vpaddd.*%[yz]mm",
+    "avx512": r"vpaddb.*%zmm",
+    "f16c": r"vcvtph2ps",
+    "vnni": r"vpdpbusd",
+    "avx512bf16": r"(?<!\{vex\}\t)vcvtne2?ps2bf16",
+    "neon": r"frintm",
+    "dotprod": r"\bsdot",
+    "i8mm": r"\busdot",
+    "bf16": r"\bbfcvtn",
+}

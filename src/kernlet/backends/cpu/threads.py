@@ -28,7 +28,7 @@ def address_of(function: Any) -> int:
 def _compile_scheduler() -> bytes:
     from kernlet.backends.cpu import entry, machine, scheduler
 
-    return machine.build(scheduler.source() + entry.source(), scheduler.ENTRIES + entry.ENTRIES)
+    return machine.current().build(scheduler.source() + entry.source(), scheduler.ENTRIES + entry.ENTRIES)
 
 
 class ThreadPool:
