@@ -12,7 +12,7 @@ def random_inputs(infos, sizes=None):
             for axis, size in enumerate(info.shape)
         ]
         if info.dtype.kind == "f":
-            arrays[name] = random.random(shape).astype(info.dtype)
+            arrays[name] = random.standard_normal(shape).astype(info.dtype)
         elif info.dtype.itemsize == 1:
             arrays[name] = random.integers(0, 256, shape).astype(info.dtype)
         else:  # token numbers; masks and segment numbers are 1

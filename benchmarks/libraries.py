@@ -18,13 +18,15 @@ def kernlet(path, threads, precision, arrays):
     return lambda arrays: model(*arrays)
 
 
-def onnxruntime(path, threads, precision, arrays):
+def onnxruntime(path, threads, precision, arrays, exact=False):
     import onnxruntime as ort
 
     if not path.endswith(".onnx") or precision:
         raise NotApplicable
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
+    # By default its 8-bit products saturate on x86 processors without VNNI, which is faster.
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
     session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     names = [given.name for given in session.get_inputs()]
     return lambda arrays: session.run(None, dict(zip(names, arrays, strict=True)))

@@ -20,6 +20,10 @@ def build(library, path, threads, precision, arrays):
     return partial(libraries.MODEL_RUNNERS[library](path, threads, precision, arrays), arrays)
 
 
+def build_oracle(path, arrays):
+    return partial(libraries.onnxruntime(path, 1, None, arrays, exact=True), arrays)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", nargs="+", type=Path)
@@ -45,7 +49,10 @@ def main():
             library: partial(build, library, str(file), options.threads, options.precision, arrays)
             for library in ["kernlet", *options.peers]
         }
-        times = race.run(entrants, within(0.15 if is_quantized or options.precision else 1e-4, steps=8))
+        oracle = partial(build_oracle, str(file), arrays) if file.suffix == ".onnx" else None
+        times = race.run(
+            entrants, within(0.06 if is_quantized or options.precision else 1e-4, steps=8), oracle
+        )
         floor = (
             sum(operations for _, operations, _ in model.bind(arrays).steps)
             / peaks["int8" if is_quantized else "float32"]

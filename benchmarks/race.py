@@ -61,11 +61,11 @@ class Race:
         self._workers[library].send(request)
         return self._workers[library].recv()
 
-    def run(self, entrants, agree):
+    def run(self, entrants, agree, oracle=None):
         """Median seconds for each library. `entrants` maps names to picklable functions that build the call.
 
-        The first peer that runs is the reference. Kernlet must `agree` with it; a peer that does not is still
-        timed, and named.
+        `oracle` builds the reference, or else the first peer does. Kernlet must `agree` with it; a peer that
+        does not is still timed, and named.
         """
         results = {library: self._ask(library, build) for library, build in entrants.items()}
         for library, result in results.items():
@@ -73,6 +73,7 @@ class Race:
                 print(f"  ({library} failed: {result})")
         results = {library: result for library, result in results.items() if isinstance(result, list)}
         reference = next(result for library, result in results.items() if library != "kernlet")
+        reference = self._ask("oracle", oracle) if oracle else reference
         wrong = [library for library, result in results.items() if not agree(result, reference)]
         if "kernlet" in wrong or "kernlet" not in results:
             raise SystemExit("Kernlet's result is not the reference's")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernlet.api.program import Program, Shortcuts, note_shortcut, remember
+from kernlet.api.program import Program, Shortcuts, note_shortcut, remember, usable_shortcut
 from kernlet.api.tensor import Tensor, as_array
 from kernlet.api.traced import Traced, as_value, trace
 from kernlet.backends import registry
@@ -21,6 +21,7 @@ from kernlet.core.sizes import Expr
 from kernlet.graph.tracing import is_tracing, subject
 from kernlet.graph.value import Value
 from kernlet.ops.registry import Operator
+from kernlet.runtime.executable import Bound
 
 _CALLS_KEPT, _PROGRAMS_KEPT = 1024, 256
 
@@ -29,10 +30,26 @@ class _Prepared(NamedTuple):
     program: Program
     is_quantized: bool
     is_sequence: bool
+    on_tensors: Callable[[Sequence[Any], Any], Tensor | None] | None = None  # for one set of shapes
 
     def run(self, tensors: Sequence[Any], out: Any) -> Any:
         results = self.program.call(tensors, out, self.is_quantized)
         return tuple(results) if self.is_sequence else results[0]
+
+
+def _on_tensors(bound: Bound, like: Tensor, out: Any) -> Callable[[Sequence[Any], Any], Tensor | None] | None:
+    """The shortcut, for a call like one that has just given that Tensor on the CPU."""
+    if (shortcut := usable_shortcut(bound, out)) is None:
+        return None
+    description = like.device, like.shape, like.dtype, like.quant
+
+    def call(tensors: Sequence[Any], out: Any) -> Tensor | None:
+        operands = [x.operand if type(x) is Tensor else x for x in tensors]
+        if out is not None:
+            return None if shortcut(*operands, out.operand) is None else out
+        return None if (array := shortcut(*operands)) is None else Tensor(*description, array)
+
+    return call
 
 
 def _frozen(argument: Any) -> Any:
@@ -170,6 +187,8 @@ class _Dispatcher:
             if not settings or None in key[2:] or len(tensors) != self.arity or call.has_lookalike:
                 return prepared.run(tensors, out)
             remember(self._repeats, key, prepared, _CALLS_KEPT)
+        if prepared.on_tensors and (result := prepared.on_tensors(tensors, out)) is not None:
+            return result
         result = prepared.run(tensors, out)
         if (
             type(result) is np.ndarray
@@ -178,6 +197,10 @@ class _Dispatcher:
         ):
             shortcuts = self.shortcuts.get(settings) or remember(self.shortcuts, settings, [], _CALLS_KEPT)
             note_shortcut(shortcuts, prepared.program.bind(tensors), out)
+        elif type(result) is Tensor and result.device.shares_host_arrays and not prepared.on_tensors:
+            self._repeats[key] = prepared._replace(
+                on_tensors=_on_tensors(prepared.program.bind(tensors), result, out)
+            )
         return result
 
     def _parse(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> _Call:

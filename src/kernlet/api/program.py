@@ -22,10 +22,15 @@ _SHORTCUTS_KEPT = 4
 Shortcuts: TypeAlias = list[Callable[..., Any]]  # those of the latest shapes, to be tried in turn
 
 
-def note_shortcut(shortcuts: Shortcuts, bound: Bound, out: Any) -> None:
+def usable_shortcut(bound: Bound, out: Any) -> Callable[..., Any] | None:
+    """None where the results are large enough to gain from recycled memory."""
     recycles = out is None and max(bound.schedule.output_bytes, default=0) >= results.RECYCLED_FROM
-    if bound.shortcut and not recycles and bound.shortcut not in shortcuts:
-        shortcuts[:] = [bound.shortcut, *shortcuts[: _SHORTCUTS_KEPT - 1]]
+    return None if recycles else bound.shortcut
+
+
+def note_shortcut(shortcuts: Shortcuts, bound: Bound, out: Any) -> None:
+    if (shortcut := usable_shortcut(bound, out)) and shortcut not in shortcuts:
+        shortcuts[:] = [shortcut, *shortcuts[: _SHORTCUTS_KEPT - 1]]
 
 
 def remember(memo: dict[Any, Any], key: Any, value: Any, limit: int) -> Any:

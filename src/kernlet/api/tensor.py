@@ -18,6 +18,8 @@ from kernlet.core.errors import ValidationError
 from kernlet.core.info import TensorInfo
 from kernlet.core.quant import Quant
 
+_BYTES = np.dtype(np.uint8)
+
 
 class Tensor(Arithmetic):
     """An array in a device's memory, perhaps quantized. Make one with `kernlet.tensor`. Indexing gives a view."""
@@ -38,9 +40,9 @@ class Tensor(Arithmetic):
         self.quant = quant
         self.size = math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
-        if memory is None and device.shares_host_arrays:
-            self.__dict__["operand"] = array = results.empty(shape, dtype)
-            memory = array.reshape(-1).view(np.uint8)
+        if strides is None and device.shares_host_arrays:  # `memory` may be a dense array to adopt
+            self.__dict__["operand"] = array = results.empty(shape, dtype) if memory is None else memory
+            memory = array.ravel().view(_BYTES)
         self.memory = device.allocate(self.nbytes) if memory is None else memory
         self.offset = offset if self.size else 0  # in elements, like the strides
         self.is_dense = (

@@ -19,7 +19,7 @@ instruction have the same lanes, and the same type unless noted.
 | abs sqrt floor rint | | | floats only; `rint` rounds ties to even |
 | fma | a, b, c | | a * b + c, rounded once or twice. Nothing else may be contracted or reassociated |
 | cast | | | integers wrap; floats truncate and are in range; to bool is never asked |
-| bitcast | | | between types of one width |
+| bitcast | | | between types of one width; on a CPU, also vectors of one size |
 | pack | 8- or 16-bit lanes | | the int32 words that hold them in memory. Only on a GPU |
 | multiply_high | a, b | | the upper half of a uint32 product. Only where the Target lists it |
 | shuffle | vectors | lane numbers | picks from the args laid end to end: splat, join, extract, permute |
@@ -57,7 +57,7 @@ class Buffer:
     dtype: dt.DType
     space: str = "global"  # or "shared" by a work-group, or "private"
     length: int = 0  # of shared and private buffers
-    allocation: int = 0  # global buffers with the same number lie in one allocation
+    allocation: int = 0  # global buffers have the same number exactly if a launch gives them one slot
     written: bool = False
 
 

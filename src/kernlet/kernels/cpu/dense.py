@@ -10,8 +10,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.sizes import THREADS, Shape, Size
+from kernlet.graph import fold
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 from kernlet.ir.nodes import Instr, Operand
@@ -33,6 +35,7 @@ from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.terms import Contraction, Job, Term
 
 _TASKS_PER_THREAD = 4
+_FEW_PIXELS = 4
 
 
 def pack_weights(node: Value, target: Target) -> Value:
@@ -40,7 +43,14 @@ def pack_weights(node: Value, target: Target) -> Value:
     x, w = node.inputs[:2]
     *leading, height, width, depth, channels = w.shape
     runs = (height, width * depth) if node.attrs["dilations"][1] == 1 else (height * width, depth)
-    return to_panels(p.reshape(w, (*leading, *runs, channels)), dense_words(x.dtype, w.dtype, target), target)
+    panels = to_panels(
+        p.reshape(w, (*leading, *runs, channels)), dense_words(x.dtype, w.dtype, target), target
+    )
+    # With few pixels, reading the weights is the work: bytes are then widened in the inner loop.
+    numbers = fold.known_numbers(w) if w.dtype is dt.int16 else None
+    has_few = sizes.common_factor(sizes.product(node.shape[:-1])) <= _FEW_PIXELS
+    fits = numbers is not None and numbers.min() >= -128 and numbers.max() <= 127
+    return p.cast(panels, dt.int8) if has_few and fits and not target.multiplies_by_lane else panels
 
 
 class Dense:
@@ -50,13 +60,15 @@ class Dense:
         self.b, self.spec = b, spec
         self.epilogue, self._bias = without_bias(epilogue, shape)  # what is left to do with a tile
         *self.leading, self.height, self.width, self.channels = shape
-        self.words = dense_words(spec.x.dtype, spec.weights.dtype, b.target)
+        w_type = spec.weights.dtype if spec.weights.dtype.size == spec.x.dtype.size else spec.x.dtype
+        self.words = dense_words(spec.x.dtype, w_type, b.target)
         self.lanes = lanes_of(self.words, b.target)
         depth, run_taps = spec.x_shape[-1], spec.taps[1] if spec.dilations[1] == 1 else 1
         self._runs = (spec.taps[0], spec.taps[1] // run_taps)
         self._run_length = run_taps * depth
         self.steps = self._runs[0] * self._runs[1] * sizes.ceil_div(self._run_length, self.words.depth)
-        self.weight_bytes = self.steps * sizes.ceil_div(self.channels, self.lanes) * b.target.vector_bytes
+        step_bytes = self.lanes * self.words.depth * spec.weights.dtype.size
+        self.weight_bytes = self.steps * sizes.ceil_div(self.channels, self.lanes) * step_bytes
         self.pixel_bytes = sizes.maximum(depth, 1) * spec.x.dtype.size * spec.strides[0] * spec.strides[1]
         self.reads_in_place = (
             spec.x.is_plain_load
@@ -86,6 +98,9 @@ class Dense:
         )
         assert spec.weights.view is not None
         self._panels = Point(b, image).position(spec.weights.view)
+        if not isinstance(self.channels, int):
+            last = (self.channels - 1) // self.lanes * self._multiplier.panel_elements
+            self._multiplier = self._multiplier._replace(last_panel=self._panels + last)
 
     def tile(
         self,

@@ -125,6 +125,7 @@ class Multiplier(NamedTuple):
     runs: int
     run_length: Size  # in elements
     run_offset: Callable[[Instr], Operand] = lambda run: 0  # in x, from a pixel's start
+    last_panel: Instr | None = None  # where a tile may overhang the channels, it reads this one again
 
     @property
     def run_words(self) -> Size:
@@ -159,12 +160,14 @@ class Multiplier(NamedTuple):
             for _ in starts[::rows]
         ]
         fetched = None if ahead is None else b.var(ahead[0])
+        firsts = [panel + vector * self.panel_elements for vector in range(vectors)]
+        if self.last_panel is not None:
+            firsts[1:] = [b.min(first, self.last_panel) for first in firsts[1:]]
         with b.loop(0, self.runs) as run:
             places = [without_offset(start + self.run_offset(run)) for start in starts]
             places += places[-1:] * (-len(places) % rows)
             inputs = {start: b.rebased(self.x, start) for start in dict(places)}
-            first_panel = panel + run * (self.run_words * self.step_elements)
-            panels = [without_offset(first_panel + vector * self.panel_elements) for vector in range(vectors)]
+            panels = [without_offset(first + run * (self.run_words * self.step_elements)) for first in firsts]
             weights = {start: b.rebased(self.weights, start) for start in dict(panels)}
 
             def add_words(first: Instr, count: int, mask: Instr | None) -> None:
@@ -177,7 +180,7 @@ class Multiplier(NamedTuple):
                 for word in range(count):
                     at = (first + word) * self.step_elements
                     columns = [
-                        b.load(weights[start], at + shift + lane * words.depth, width, dtype=words.dtype)
+                        self._weight_words(weights[start], at + shift + lane * words.depth, width)
                         for start, shift in panels
                         for lane in range(0, lanes, width)
                     ]
@@ -199,6 +202,14 @@ class Multiplier(NamedTuple):
             b.join([total[pixel % rows * width :][:width] for total in sums[pixel // rows]])
             for pixel in range(len(starts))
         ]
+
+    def _weight_words(self, buffer: Buffer, at: Instr, lanes: int) -> Instr:
+        b, words = self.b, self.words
+        if buffer.dtype.size == words.w_type.size:
+            return b.load(buffer, at, lanes, dtype=words.dtype)
+        return b.pure(
+            "bitcast", words.dtype, lanes, (b.load(buffer, at, lanes * words.depth).cast(words.w_type),)
+        )
 
     def _stretches(self, at_once: int) -> list[tuple[Size, Size, int, Instr | None]]:
         """Loops over the words of a run: each one's bounds, its words in an iteration, and a mask for x."""
