@@ -24,10 +24,10 @@ OPENCL = [spec for spec in GPUS if spec.startswith("opencl")]
 GLES = [spec for spec in GPUS if spec.startswith("gles")]
 
 
-def adder(device, name="count"):
+def adder(device, name="count", allocations=(0, 1, 2)):
     """Adds a constant to a number of int32s that is known only at run time."""
     b = Builder(device.target)
-    constant, source, output = (b.buffer(dt.int32, allocation) for allocation in range(3))
+    constant, source, output = (b.buffer(dt.int32, allocation) for allocation in allocations)
     with b.work_items(sizes.symbol(name)) as item:
         b.store(output, item, b.load(source, item) + b.load(constant, 0))
     return b.kernel
@@ -39,11 +39,12 @@ def add_111(device, count):
     places = [(FIRST_OPERAND, 0), (ARENA, 0), (ARENA, stride), (FIRST_OPERAND + 1, 0)]
     groups = sizes.ceil_div(count, kernel.group_size)
     launches = [
-        Launch(0, groups, kernel.group_size, 1, ((CONSTANTS, 64 * n), *places[n : n + 2]), (count,))
+        Launch(n % 2, groups, kernel.group_size, 1, ((CONSTANTS, 64 * n), *places[n : n + 2]), (count,))
         for n in range(3)
     ]
     constants, operand = np.repeat(np.array([1, 10, 100], np.int32), 16), np.empty(count, np.int32)
-    return prepare(device, [kernel], launches, [operand], [operand], 2 * stride, constants.tobytes())
+    kernels = [kernel, adder(device, allocations=(0, 1, 1))]
+    return prepare(device, kernels, launches, [operand], [operand], 2 * stride, constants.tobytes())
 
 
 def call(runner, x):

@@ -1,5 +1,7 @@
 """The GPU loop nests at the shapes and limits where they change their ways."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from conftest import GPUS, limited_device
@@ -75,7 +77,12 @@ def normalization(over, layout):
         return kl.lrn(x, alpha=1.0, over=over, layout=layout)
 
     return Case(
-        f"lrn-{over}-{layout}", lrn, [floats(70, 19, 21, 43)], lrn, 1e-5, again=[[floats(2, 3, 4, 5)]]
+        f"lrn-{over}-{layout}",
+        lrn,
+        [floats(70, 19, 21, 43)],
+        lrn,
+        1e-5,
+        again=[[floats(2, 3, 4, 5)], [floats(71, 9, 20, 48)]],
     )
 
 
@@ -116,6 +123,26 @@ def test_case(case, gpu):
     check(case, gpu)
 
 
+@pytest.fixture(params=GPUS)
+def card(request):
+    """A device that claims many compute units, and so gets the kernels of a large card."""
+    device = limited_device(request.param, "group_size=256")
+    device.target = dataclasses.replace(device.target, compute_units=16)
+    return device
+
+
+@each(
+    [
+        product(floats, (70, 44, 50), (400, 100, 300), (1601, 36, 1500), (1500, 35, 1602), atol=1e-4),
+        product(lambda *shape: integers(*shape, dtype="int8"), (300, 272, 260)),
+        convolution((1, 36, 29, 27), (70, 36, 3, 3), pad=1),
+        convolution((1, 200, 7, 7), (64, 200, 3, 3), stride=2, pad=1),
+    ]
+)
+def test_staged_products(case, card):
+    check(case, card)
+
+
 @pytest.mark.parametrize("spec", GPUS)
 @pytest.mark.parametrize("group_size", [32, 1])
 def test_small_work_groups(spec, group_size):
@@ -125,6 +152,20 @@ def test_small_work_groups(spec, group_size):
     np.testing.assert_array_equal(kl.matmul(*ones, device=device), np.full((17, 19), 33))
     x = floats(5, 300)
     np.testing.assert_allclose(kl.softmax(x, device=device), softmax(x, -1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("spec", [spec for spec in GPUS if spec.startswith("gles")])
+def test_weights_and_arena_may_exceed_a_storage_block(spec):
+    device = limited_device(spec, "allocation_bytes=65536")
+    weights = [floats(100, 100, seed=seed) for seed in range(3)]
+
+    def network(x, matmul=kl.matmul):
+        branches = [matmul(x, w) for w in weights]
+        return matmul(branches[0], weights[1]) + matmul(branches[1], weights[0]) + branches[2] * branches[0]
+
+    check(Case("", network, [floats(120, 100)], lambda x: network(x, np.matmul), atol=1e-3), device)
+    with pytest.raises(kl.UnsupportedError, match="68000 bytes of one buffer, expected at most 65536"):
+        kl.relu(floats(17000), device=device)
 
 
 @pytest.mark.parametrize("shape", [(2**22,), (2**22, 2), (2, 2**22)])

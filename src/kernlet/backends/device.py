@@ -27,6 +27,7 @@ class Launch(NamedTuple):
     work: int  # roughly, in cycles of one CPU core
     buffers: tuple[tuple[int, int], ...]  # for each of `Kernel.buffers`, a slot and a byte offset in it
     sizes: tuple[int, ...]
+    extents: tuple[int, ...] = ()  # the bytes of each buffer, for devices that see only a part of a slot
 
 
 class Schedule(NamedTuple):

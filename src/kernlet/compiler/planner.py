@@ -118,6 +118,7 @@ def plan(
                 table.add(built.work),
                 buffers,
                 references,
+                [table.add(storage.nbytes) for storage in built.storages],
                 *map(table.add, lower.demands(job)),
                 None if job.repeats is None else table.add(job.repeats),
             )

@@ -85,6 +85,7 @@ class Executable:
                         [(slot, offsets[place] if slot == ARENA else place) for slot, place in step.buffers]
                     ),
                     tuple([sizes[size] for size in step.sizes]),
+                    tuple([sizes[size] for size in step.extents]),
                 )
             )
         schedule = Schedule(launches, arena_bytes, nbytes(inputs), nbytes(results), self.threads)

@@ -35,6 +35,7 @@ class Step(NamedTuple):
     work: int
     buffers: list[tuple[int, int]]  # a slot and a byte offset; in the arena, a position among the temporaries
     sizes: list[int]
+    extents: list[int]  # the bytes of each buffer
     operations: int  # for profiles: the arithmetic and the bytes that its job cannot do without
     traffic: int
     repeats: int | None  # neighbours that have a count are the body of a loop

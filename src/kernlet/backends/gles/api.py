@@ -80,7 +80,7 @@ _GL: dict[str, tuple[Any, ...]] = {
     "glGenBuffers": (None, c_int, c_void_p),
     "glDeleteBuffers": (None, c_int, c_void_p),
     "glBindBuffer": (None, c_uint, c_uint),
-    "glBindBufferBase": (None, c_uint, c_uint, c_uint),
+    "glBindBufferRange": (None, c_uint, c_uint, c_uint, c_ssize_t, c_ssize_t),
     "glBufferData": (None, c_uint, c_ssize_t, c_void_p, c_uint),
     "glBufferSubData": (None, c_uint, c_ssize_t, c_ssize_t, c_void_p),
     "glCopyBufferSubData": (None, c_uint, c_uint, c_ssize_t, c_ssize_t, c_ssize_t),

@@ -72,7 +72,8 @@ class GLESDevice(GpuDevice):
     def generate(self, kernel: Kernel) -> str:
         from kernlet.backends.gles.dialect import generate
 
-        return generate(kernel, self.target, self._shader5, self._intrinsics)
+        has_small_blocks = self.limits.allocation_bytes < 1 << 30
+        return generate(kernel, self.target, self._shader5, self._intrinsics, has_small_blocks)
 
     def compile(self, sources: Sequence[str]) -> bytes:
         with self._context:
@@ -81,6 +82,9 @@ class GLESDevice(GpuDevice):
     def load(self, code: bytes) -> list[Program]:
         with self._context:
             return load_all(self._context, bytes(code))
+
+    def _check_own_allocation(self, nbytes: int) -> None:
+        """The limit is on what one binding shows, and launches bind parts of the weights and the arena."""
 
     def _create(self, nbytes: int, usage: int = api.GL_STATIC_DRAW) -> Memory:
         name = c_uint()
@@ -123,7 +127,7 @@ class GLESDevice(GpuDevice):
         check("finish its work")
 
     def _launch_list(self, module: list[Program], launches: list[Launch]) -> CallList:
-        return CallList(module, launches)
+        return CallList(module, launches, self.limits.allocation_bytes & -WIDEST_ACCESS)
 
 
 def _delete_buffer(name: int) -> None:

@@ -32,9 +32,16 @@ _REWRITES = (
 )
 
 
-def generate(kernel: Kernel, target: Target, shader5: str | None, intrinsics: Mapping[str, str]) -> str:
+def generate(
+    kernel: Kernel, target: Target, shader5: str | None, intrinsics: Mapping[str, str], has_small_blocks: bool
+) -> str:
     """`shader5` names the extension that offers `precise` and `fma`, if there is one."""
-    return _GLSL(lower(kernel, target, _REWRITES), target.max_allocations, shader5, intrinsics).source()
+    # Buffers that share a block must lie close together, and sharing saves calls to bind them.
+    apart = has_small_blocks and len(kernel.buffers) <= target.max_allocations
+    blocks = [n if apart else buffer.allocation for n, buffer in enumerate(kernel.buffers)]
+    return _GLSL(
+        lower(kernel, target, _REWRITES), blocks, target.max_allocations, shader5, intrinsics
+    ).source()
 
 
 class _GLSL(Printer):
@@ -44,19 +51,24 @@ class _GLSL(Printer):
     barrier = "memoryBarrierShared(); barrier();"
 
     def __init__(
-        self, kernel: Kernel, max_blocks: int, shader5: str | None, intrinsics: Mapping[str, str]
+        self,
+        kernel: Kernel,
+        blocks: list[int],
+        max_blocks: int,
+        shader5: str | None,
+        intrinsics: Mapping[str, str],
     ) -> None:
         templates = {"abs": "abs({0})", "rint": "roundEven({0})", **intrinsics}
         if shader5:
             templates["fma"] = "fma({0}, {1}, {2})"
         super().__init__(kernel, templates)
         self._shader5 = shader5
-        allocations = list(dict.fromkeys(buffer.allocation for buffer in kernel.buffers))
+        allocations = list(dict.fromkeys(blocks))
         if len(allocations) > max_blocks:
             raise UnsupportedError(
                 f"got a kernel on {len(allocations)} buffers, expected at most {max_blocks}"
             )
-        self._bindings = {buffer: allocations.index(buffer.allocation) for buffer in kernel.buffers}
+        self._bindings = dict(zip(kernel.buffers, map(allocations.index, blocks), strict=True))
         self._memories = {buffer: f"m{binding}" for buffer, binding in self._bindings.items()}
         self._memories |= {array: f"a{n}" for n, array in enumerate(kernel.arrays)}
         self._views = self._choose_views(max_blocks)

@@ -10,23 +10,49 @@ from kernlet.backends.device import Launch, Region
 from kernlet.backends.gles import api
 from kernlet.backends.gles.api import check, gl
 from kernlet.backends.gles.programs import Program
-from kernlet.backends.gpu.device import LaunchList, launch_numbers
+from kernlet.backends.gpu.device import LaunchList, Memory, launch_numbers
+from kernlet.core.errors import UnsupportedError
 
 _GROUPS_PER_AXIS = 65535  # all that is promised; two axes hold any int32
+_RANGE_ALIGNMENT = 256  # the most that a driver may ask for
+
+
+def _windows(program: Program, launch: Launch, window: int) -> dict[int, tuple[int, int]]:
+    """For each binding point, its slot and the byte from which a shader sees `window` bytes of that."""
+    spans: dict[int, tuple[int, int, int]] = {}
+    extents = launch.extents or (0,) * len(launch.buffers)
+    for point, (slot, offset), extent in zip(program.bindings, launch.buffers, extents, strict=True):
+        _, start, end = spans.get(point, (slot, offset, offset))
+        spans[point] = slot, min(start, offset) & -_RANGE_ALIGNMENT, max(end, offset + extent)
+    for _, start, end in spans.values():
+        if end - start > window:
+            raise UnsupportedError(
+                f"got a kernel on {end - start} bytes of one buffer, expected at most {window} on this device"
+            )
+    return {point: (slot, start if end > window else 0) for point, (slot, start, end) in spans.items()}
 
 
 class CallList(LaunchList):
-    def __init__(self, programs: list[Program], launches: list[Launch]) -> None:
-        self._launches = [(programs[launch.kernel], launch) for launch in launches]
+    def __init__(self, programs: list[Program], launches: list[Launch], window: int) -> None:
+        self._window = window
+        self._launches: list[tuple[Program, Launch]] = []  # with offsets from the starts of their windows
         self._calls: list[list[tuple[Any, tuple[Any, ...]]]] = [[] for _ in launches]
         self._slots = [{slot for slot, _ in launch.buffers} for launch in launches]
-        # For each launch, the binding points that do not already hold the slot it wants.
-        self._rebound: list[dict[int, int]] = []
-        bound: dict[int, int] = {}
-        for program, launch in self._launches:
-            wanted = zip(program.bindings, launch.buffers, strict=True)
-            self._rebound.append({point: slot for point, (slot, _) in wanted if bound.get(point) != slot})
-            bound |= self._rebound[-1]
+        # For each launch, the binding points that do not already hold what it wants.
+        self._rebound: list[dict[int, tuple[int, int]]] = []
+        bound: dict[int, tuple[int, int]] = {}
+        for launch in launches:
+            program = programs[launch.kernel]
+            wanted = _windows(program, launch, window)
+            places = zip(program.bindings, launch.buffers, strict=True)
+            buffers = tuple((slot, offset - wanted[point][1]) for point, (slot, offset) in places)
+            self._launches.append((program, launch._replace(buffers=buffers)))
+            self._rebound.append({point: part for point, part in wanted.items() if bound.get(point) != part})
+            bound |= wanted
+
+    def _binding(self, point: int, memory: Memory, start: int) -> tuple[Any, tuple[Any, ...]]:
+        length = min(memory.nbytes - start, self._window)
+        return gl.glBindBufferRange, (api.GL_SHADER_STORAGE_BUFFER, point, memory.handle, start, length)
 
     def bind(self, regions: Sequence[Region], changed: set[int]) -> None:
         for position, (program, launch) in enumerate(self._launches):
@@ -38,8 +64,8 @@ class CallList(LaunchList):
             rows = -(-launch.tasks // _GROUPS_PER_AXIS)
             self._calls[position] = [
                 *(
-                    (gl.glBindBufferBase, (api.GL_SHADER_STORAGE_BUFFER, point, regions[slot].memory.handle))
-                    for point, slot in self._rebound[position].items()
+                    self._binding(point, regions[slot].memory, start)
+                    for point, (slot, start) in self._rebound[position].items()
                 ),
                 (gl.glUseProgram, (program.name,)),
                 (gl.glUniform4iv, uniform),

@@ -14,6 +14,7 @@ import numpy as np
 
 from kernlet.backends.device import Device, Launch, Region, Runner, Schedule
 from kernlet.backends.gpu.limits import Limits
+from kernlet.backends.pool import Pool
 from kernlet.core.errors import DeviceError, UnsupportedError
 
 WIDEST_ACCESS = 16  # bytes
@@ -83,6 +84,7 @@ class GpuDevice(Device):
 
     def __init__(self, lock: DriverLock, limits: Limits, driver: str) -> None:
         super().__init__()
+        self.pool = Pool(self._allocate_own)
         self.lock = lock
         self.limits = limits.forced()
         self._driver = driver
@@ -120,8 +122,21 @@ class GpuDevice(Device):
 
     def allocate(self, nbytes: int) -> Memory:
         self.check_allocation(nbytes)
+        return self._allocate_own(nbytes)
+
+    def _check_own_allocation(self, nbytes: int) -> None:
+        self.check_allocation(nbytes)
+
+    def _allocate_own(self, nbytes: int) -> Memory:
+        """Memory that is no Tensor's: kernels use it only as a Schedule says."""
+        self._check_own_allocation(nbytes)
         with self.lock:
             return self._create(_padded(max(nbytes, 1)))
+
+    def upload(self, data: np.ndarray) -> Memory:
+        memory = self._allocate_own(data.nbytes)
+        self.write(memory, 0, data)
+        return memory
 
     def write(self, memory: Memory, offset: int, array: np.ndarray) -> None:
         if array.size:

@@ -60,7 +60,8 @@ class _OpenCLC(Printer):
     def source(self) -> str:
         kernel = self.kernel
         numbers = 1 + len(kernel.buffers) + len(kernel.sizes)
-        parameters = [f"__global uchar* m{n}" for n in range(len(kernel.buffers))]
+        allocations = list(dict.fromkeys(buffer.allocation for buffer in kernel.buffers))
+        parameters = [f"__global uchar* m{n}" for n in range(len(allocations))]
         parameters += [f"int{NUMBERS_PER_ARGUMENT} n{n}" for n in range(-(-numbers // NUMBERS_PER_ARGUMENT))]
         lines = [
             f"__kernel __attribute__((reqd_work_group_size({kernel.group_size}, 1, 1)))",
@@ -69,7 +70,9 @@ class _OpenCLC(Printer):
         ]
         for n, buffer in enumerate(kernel.buffers):
             pointer = f"__global {self.type(_stored(buffer))}*"
-            start = f"m{n} + (size_t){self.number(1 + n)} * {WIDEST_ACCESS}"
+            start = (
+                f"m{allocations.index(buffer.allocation)} + (size_t){self.number(1 + n)} * {WIDEST_ACCESS}"
+            )
             lines.append(f"  {pointer} {self._buffers[buffer]} = ({pointer})({start});")
         for array in kernel.arrays:
             declared = f"{self.type(_stored(array))} {self._buffers[array]}[{max(array.length, 1)}]"

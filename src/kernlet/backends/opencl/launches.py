@@ -13,7 +13,7 @@ from kernlet.backends.gpu.device import LaunchList, launch_numbers
 from kernlet.backends.gpu.library import release_with
 from kernlet.backends.opencl.api import check, cl, create
 
-# A kernel takes a pointer for each buffer, and then its numbers in vectors, which are fewer to set.
+# A kernel takes a pointer for each allocation, and then its numbers in vectors: each argument slows a launch.
 NUMBERS_PER_ARGUMENT = 8
 KERNEL_NAME = "KERNEL_NAME"  # in a source, until `kernel_name` replaces it
 
@@ -53,7 +53,7 @@ class KernelList(LaunchList):
     def __init__(self, queue: Queue, program: Program, launches: list[Launch]) -> None:
         self._queue = queue
         self._launches = launches
-        self._slots = [{slot for slot, _ in launch.buffers} for launch in launches]
+        self._slots = [list(dict.fromkeys(slot for slot, _ in launch.buffers)) for launch in launches]
         self._kernels: list[c_void_p] = []
         self._calls = []
         self._is_new = True
@@ -72,7 +72,7 @@ class KernelList(LaunchList):
             if not self._is_new and changed.isdisjoint(slots):
                 continue
             numbers = array.array("i", launch_numbers(launch, regions)).tobytes()
-            values = [handles.get(slot) for slot, _ in launch.buffers]
+            values = [handles.get(slot) for slot in slots]
             values += [numbers[at : at + step].ljust(step, b"\0") for at in range(0, len(numbers), step)]
             for position, value in enumerate(values):
                 if value is not None:

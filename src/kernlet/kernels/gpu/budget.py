@@ -20,6 +20,11 @@ def busy_items(target: Target) -> int:
     return target.compute_units * _ITEMS_PER_UNIT
 
 
+def is_large(target: Target) -> bool:
+    """Whether it is a desktop or server card, which repays more kernels and longer ones."""
+    return target.compute_units >= 16
+
+
 def power_below(number: int) -> int:
     """The largest power of two that is at most `number`, or 1."""
     return 1 << max(number, 1).bit_length() - 1

@@ -1,17 +1,25 @@
-"""Picks the loop nest for a contraction."""
+"""Picks the loop nests for a contraction: one, or where sizes are open a few for the host to choose from."""
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections import defaultdict
 from typing import Any
 
 from kernlet.core import sizes
+from kernlet.core.sizes import Size
 from kernlet.graph.value import Value
 from kernlet.ir.target import Target
 from kernlet.kernels import normalize
 from kernlet.kernels.emitter import Built
-from kernlet.kernels.gpu import dense, depthwise, tiles
+from kernlet.kernels.gpu import budget, dense, depthwise, multiples, tiles
+from kernlet.kernels.gpu.operands import CHANNELS
 from kernlet.kernels.gpu.staged import StagedNest
 from kernlet.kernels.terms import Job
+from kernlet.runtime import size_table
+
+_SCALES = (1, 8, 64)  # of open sizes, from the smallest that is likely
 
 
 def pack_weights(node: Value, target: Target) -> tuple[Value, Any]:
@@ -24,9 +32,42 @@ def contract_kernels(job: Job, target: Target) -> list[Built]:
     if job.anchor.depthwise:
         return [depthwise.build(job, target)]
     product = dense.Product(job, target)
-    extents = (product.images, product.pixels, product.vectors, product.steps)
-    problem = tiles.Problem(
-        *(max(sizes.guess(n), 1) for n in extents), product.step_words, product.words.dtype.size
+    results: dict[tiles.Tile, int] = {}  # of the largest problem that each tile is chosen for
+    for scale in _SCALES if budget.is_large(target) else _SCALES[1:2]:
+        problem = _likely(product, scale)
+        results[tiles.choose(problem, target)] = problem.images * problem.pixels * problem.vectors
+    ladder = sorted(results, key=results.__getitem__)
+    count = product.images * product.pixels * product.vectors
+    borders = (math.isqrt(results[a] * results[b]) for a, b in itertools.pairwise(ladder))
+    reached = [1, *(sizes.less(border, count) for border in borders), 0]
+    variants = [(job, tile, reached[n] - reached[n + 1]) for n, tile in enumerate(ladder)]
+    if len(variants) > 1:
+        aligned, whole_steps = multiples.assuming(job, job.anchor.x_shape[-1], product.step_elements)
+        aligned, whole_vectors = multiples.assuming(aligned, aligned.shape[-1], CHANNELS)
+        _, tile, is_largest = variants.pop()
+        is_aligned = whole_steps * whole_vectors
+        variants += [(aligned, tile, is_largest * is_aligned), (job, tile, is_largest * (1 - is_aligned))]
+    return [
+        (StagedNest if tile.staged_steps else dense.Nest)(dense.Product(job, target), tile, target).build(on)
+        for job, tile, on in variants
+        if on != 0
+    ]
+
+
+def _likely(product: dense.Product, scale: int) -> tiles.Problem:
+    def likely(size: Size, least: int, scale: int) -> int:
+        if isinstance(size, int):
+            return max(size, 1)
+        table = size_table.SizeTable()
+        position = table.add(size)
+        return max(size_table.evaluate(table.entries, defaultdict(lambda: 1))[position], least) * scale
+
+    return tiles.Problem(
+        likely(product.images, 1, 1),
+        likely(product.pixels, 48, scale),
+        likely(product.vectors, 16, scale),
+        likely(product.steps, 16, scale),
+        product.step_words,
+        product.words.dtype.size,
+        product.spec.taps != (1, 1),
     )
-    tile = tiles.choose(problem, target)
-    return [(StagedNest if tile.staged_steps else dense.Nest)(product, tile, target).build(1)]

@@ -62,7 +62,8 @@ class Product:
         spec = self.spec
         self.words = _words(spec.x.dtype, spec.weights.dtype, target)
         self.step_words = _step_words(spec.x_shape[-1], self.words)
-        self.depth_steps = sizes.ceil_div(spec.x_shape[-1], self.step_words * self.words.depth)
+        self.step_elements = self.step_words * self.words.depth
+        self.depth_steps = sizes.ceil_div(spec.x_shape[-1], self.step_elements)
         self.steps = spec.taps[0] * spec.taps[1] * self.depth_steps
         # Leading axes that share their weights count as further pixels.
         own = max((axis + 1 for axis, stride in enumerate(spec.weights.strides) if stride != 0), default=0)
@@ -78,7 +79,7 @@ class Nest:
         self.b = b = Emitter(target)
         self.product = product
         self.tile = tile
-        rows, columns = tile.pixels * tile.down, tile.vectors * tile.across
+        rows, columns = tile.rows, tile.columns
         extents = [sizes.ceil_div(product.pixels, rows), sizes.ceil_div(product.vectors, columns)]
         b.kernel.group_size, b.kernel.tasks = tile.group_size, product.images * sizes.product(extents)
         *self.image, row, column = b.unravel(b.id("group"), [*product.image_shape, *extents])
@@ -86,8 +87,8 @@ class Nest:
         self.member, self.down, self.across = b.unravel(
             b.id("item"), (tile.team_size, tile.down, tile.across)
         )
-        if length := tile.shared_words(product.step_words):
-            self.shared = b.array(product.words.dtype, length, "shared")
+        if tile.shared_words:
+            self.shared = b.array(product.words.dtype, tile.shared_words, "shared")
         zero = b.const(0, product.words.dtype, CHANNELS)
         self.totals = [[b.var(zero) for _ in range(tile.vectors)] for _ in range(tile.pixels)]
 
@@ -137,17 +138,17 @@ class Nest:
                     total = words.multiply_add(total, x[word], w)
                 totals[column].set(total)
 
-    # Operands in global memory. Rows and columns past the end repeat the last; steps that are not `live` are 0.
+    # Operands in global memory. Past the end, rows and columns repeat; steps that are not `live` are 0.
 
     def _clamped(self, position: Instr, count: Size, multiple: int) -> Instr:
         return position if sizes.divides(multiple, count) else self.b.min(position, count - 1)
 
     def _input(self, row: Instr, step: Instr, live: Instr | None) -> Instr:
         b, product, spec = self.b, self.product, self.product.spec
-        row = self._clamped(self.first_pixel + row, product.pixels, self.tile.pixels * self.tile.down)
+        row = self._clamped(self.first_pixel + row, product.pixels, self.tile.rows)
         pixel = [*self.image, *b.unravel(row, product.pixel_shape)]
         *tap, depth_step = b.unravel(step, (*spec.taps, sizes.maximum(product.depth_steps, 1)))
-        lanes = product.step_words * product.words.depth
+        lanes = product.step_elements
         point, inside = input_point(b, spec, pixel, tap, depth_step * lanes, lanes, live)
         x = point.vector(spec.x)
         x = self._as_words(x if point.mask is None else b.select(point.mask, x, 0))
@@ -156,8 +157,8 @@ class Nest:
         return x if live is None else b.select(live, x, 0)
 
     def _weights(self, word: Instr, column: Instr, live: Instr | None) -> Instr:
-        product, tile = self.product, self.tile
-        vector = self._clamped(self.first_vector + column, product.vectors, tile.vectors * tile.across)
+        product = self.product
+        vector = self._clamped(self.first_vector + column, product.vectors, self.tile.columns)
         lanes = CHANNELS * product.words.depth
         at = word * product.vectors + vector
         return self._as_words(weights_vector(self.b, product.spec, self.image, at, lanes, live))

@@ -7,26 +7,32 @@ from kernlet.core.sizes import Size
 from kernlet.ir.target import Target
 from kernlet.kernels import normalize, terms
 from kernlet.kernels.emitter import Built, Emitter, Point
-from kernlet.kernels.gpu import budget
+from kernlet.kernels.gpu import budget, multiples
 from kernlet.kernels.gpu.sliding import SlidingPoint, sliding_tap
 from kernlet.kernels.gpu.wrapping import WrappingPoint, is_flat
 from kernlet.kernels.terms import Job
 
 _GROUP_SIZE = 256
-_RUN = 8  # results of a work-item along an axis on which a window slides
 
 
 def map_kernels(job: Job, target: Target) -> list[Built]:
     job = normalize.map_job(job)
     budget.require_steps(target, budget.window_steps(job.term))
-    axis, count = _sliding_axis(job), sizes.product(job.shape)
-    if axis is None:
+    windows = [term for term in terms.walk(job.term) if term.op == "window"]
+    rank, count = len(job.shape), sizes.product(job.shape)
+    axes = [a for a in range(rank) if len(windows) == 1 and sliding_tap(windows[0], rank, a) is not None]
+    if not axes:
         return [_in_vectors(job, target, 1)]
-    slides = sizes.less(_RUN - 1, job.shape[axis]) * sizes.less(_RUN * budget.busy_items(target), count)
-    return [
-        *([_in_runs(job, target, axis, slides)] if slides != 0 else []),
-        *([_in_vectors(job, target, 1 - slides)] if slides != 1 else []),
-    ]
+    lanes = budget.lanes_for(target, job.term, job.out)
+    slides = sizes.less(lanes * budget.busy_items(target), count)
+    if axes[0] < rank - 1:
+        slides *= sizes.less(lanes - 1, job.shape[axes[0]])
+        built = [_in_runs(job, target, axes[0], lanes, slides)] if slides != 0 else []
+    else:
+        aligned, is_aligned = multiples.assuming(job, job.shape[-1], lanes)
+        slides *= is_aligned
+        built = [_in_vectors(aligned, target, slides)] if slides != 0 else []
+    return built if slides == 1 else [*built, _in_vectors(job, target, 1 - slides)]
 
 
 def _built(b: Emitter, job: Job, condition: Size) -> Built:
@@ -34,24 +40,16 @@ def _built(b: Emitter, job: Job, condition: Size) -> Built:
     return b.built(f"map {job.shape}", sizes.product(job.shape) * (terms.cost(job.term) + 2))
 
 
-def _sliding_axis(job: Job) -> int | None:
-    """An outer axis along which neighbours read much the same."""
-    rank, windows = len(job.shape), [term for term in terms.walk(job.term) if term.op == "window"]
-    if len(windows) != 1:
-        return None
-    return next((axis for axis in range(rank - 1) if sliding_tap(windows[0], rank, axis) is not None), None)
-
-
-def _in_runs(job: Job, target: Target, axis: int, condition: Size) -> Built:
+def _in_runs(job: Job, target: Target, axis: int, lanes: int, condition: Size) -> Built:
     """The lanes lie along `axis`. The last run moves back to be whole, and stores only what is new."""
     b, extents = Emitter(target), list(job.shape)
-    extents[axis] = sizes.ceil_div(extents[axis], _RUN)
+    extents[axis] = sizes.ceil_div(extents[axis], lanes)
     with b.work_items(sizes.product(extents), _GROUP_SIZE) as item:
         place = b.unravel(item, extents)
-        first = place[axis] * _RUN
-        place[axis] = b.min(first, job.shape[axis] - _RUN)
-        value = SlidingPoint(b, place, axis, _RUN).evaluate(job.term)
-        Point(b, place, axis, _RUN, b.iota(_RUN) >= first - place[axis]).store(job.out, value)
+        first = place[axis] * lanes
+        place[axis] = b.min(first, job.shape[axis] - lanes)
+        value = SlidingPoint(b, place, axis, lanes).evaluate(job.term)
+        Point(b, place, axis, lanes, b.iota(lanes) >= first - place[axis]).store(job.out, value)
     return _built(b, job, condition)
 
 

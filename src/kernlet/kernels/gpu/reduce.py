@@ -1,7 +1,7 @@
 """Reductions, and the maps that spread their results back over the reduced axes.
 
 A team of work-items shares each result and merges through shared memory, and a group holds one or more
-teams. Where that leaves the device idle, several teams take shares of the axes and a second kernel merges them.
+teams. Where that leaves the device idle, teams take shares of the axes and a second kernel merges them.
 """
 
 from __future__ import annotations
@@ -27,10 +27,10 @@ from kernlet.kernels.stages import Partials
 from kernlet.kernels.terms import Job, Term
 
 _GROUP_SIZE = 256
-_ALONG, _ACROSS, _WORDS = 16, 8, False
 _NEIGHBOURS = 32  # work-items whose loads should lie side by side
 _LOADS_AT_ONCE = 4
-_STEPS_PER_ITEM = 8  # that repay the merge within a team
+_WAVES = 8  # of groups, so that the last, which leaves part of the device idle, is brief
+_SHARE_WAVES = 2
 _STEPS_PER_SHARE = 32  # that repay a second kernel
 
 
@@ -93,13 +93,15 @@ def _lanes(reduction: Reduction, target: Target) -> int:
     job, extent = reduction.job, _vector_extent(reduction)
     if sizes.at_most(sizes.product(job.shape), budget.busy_items(target)):
         return 1
-    lanes = min(budget.lanes_for(target, *reduction.folds), budget.copies(job.term))
-    lanes = min(lanes, _ALONG if reduction.along_reduced else _ACROSS)
+    repeated = reduction.folds if reduction.along_reduced and not reduction.spreads else [job.term]
+    widest = budget.lanes_for(target, *reduction.folds)
+    lanes = min(widest, budget.copies(*repeated))
+    if not reduction.along_reduced and not sizes.divides(lanes, extent):
+        # Such a vector is loaded word by word, and neighbouring work-items had better share lines.
+        lanes = min(lanes, widest // 2) if widest > 4 else 1
     while sizes.at_most(extent, lanes - 1) and lanes > 1:
         lanes //= 2
-    # Words that are not aligned are loaded one by one anyway, and then neighbours had better share lines.
-    is_narrow = any(load.dtype.size < 4 for load in terms.loads(*reduction.folds))
-    return lanes if is_narrow or _WORDS or sizes.divides(lanes, extent) else 1
+    return lanes
 
 
 def _extents(reduction: Reduction, lanes: Size) -> tuple[list[Size], list[Size]]:
@@ -120,15 +122,15 @@ def _split(reduction: Reduction, target: Target, widest: int, lanes: Size, may_s
     fewest = sizes.ceil_div(steps, max(target.max_loop_steps // (2 * passes), 1))  # work-items for a result
     wanted = sizes.ceil_div(budget.busy_items(target), results)
 
-    team_size = sizes.minimum(wanted, steps // 4)
+    team_size = sizes.minimum(_WAVES * wanted, steps // _LOADS_AT_ONCE)
     if reduction.along_reduced:
-        team_size = sizes.maximum(team_size, sizes.ceil_div(steps, _STEPS_PER_ITEM))
+        team_size = sizes.maximum(team_size, sizes.ceil_div(steps, _LOADS_AT_ONCE))
     else:
         team_size = sizes.minimum(team_size, group_size // sizes.minimum(results, _NEIGHBOURS))
     shares: Size = 1
     if may_share and len(reduction.folds) == 1 and not reduction.spreads:
         team_size = group_size // (group_size // sizes.clamp(team_size, 1, group_size))
-        shares = sizes.minimum(wanted, steps // _STEPS_PER_SHARE) // team_size
+        shares = sizes.minimum(_SHARE_WAVES * wanted, steps // _STEPS_PER_SHARE) // team_size
         shares = sizes.maximum(sizes.maximum(shares, sizes.ceil_div(fewest, team_size)), 1)
         if most := _most_in_int32(reduction):
             shares = sizes.maximum(shares, sizes.ceil_div(steps, most // widest))
@@ -203,8 +205,8 @@ class _Nest:
     def _element(self, reducer: Reducer, body: Term, step: Instr, inside: Instr | None) -> State:
         """The state of one vector, which counts for nothing unless it is `inside`."""
         b, reduction, source = self.b, self.reduction, _source(body)
-        # A load that is switched off gives the identity of a sum for free.
-        guard = inside if reducer.op == "sum" and source.is_plain_load else None
+        # Switching a load off gives a sum's identity, which saves a select for each narrow lane.
+        guard = inside if reducer.op == "sum" and source.is_plain_load and source.dtype.size < 4 else None
         if inside is not None and guard is None:
             step = b.min(step, self.stop - 1)
         vector = b.unravel(step, self.reduced)

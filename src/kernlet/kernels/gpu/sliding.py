@@ -7,7 +7,7 @@ import functools
 from kernlet.ir.nodes import Instr
 from kernlet.kernels import terms
 from kernlet.kernels.emitter import Point
-from kernlet.kernels.reducers import Reducer
+from kernlet.kernels.reducers import Reducer, State
 from kernlet.kernels.terms import Term
 
 _MOST_TAPS = 9
@@ -34,5 +34,5 @@ class SlidingPoint(Point):
         wide.lanes += extents[tap] - 1
         others = [1 if axis == tap else extent for axis, extent in enumerate(extents)]
         lines = wide._over_taps(reducer, body, others, unroll=True)
-        shifted = [(lines[shift : shift + self.lanes],) for shift in range(extents[tap])]
+        shifted: list[State] = [(lines[shift : shift + self.lanes],) for shift in range(extents[tap])]
         return functools.reduce(reducer.merge, shifted)[0]

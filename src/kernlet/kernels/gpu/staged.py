@@ -11,17 +11,35 @@ from kernlet.kernels.gpu.operands import CHANNELS
 
 
 class StagedNest(Nest):
-    """Shared memory holds vectors of four words: the weights as [word, column], then the input as [step, row]."""
+    """Shared memory holds vectors: the weights as [word, column], then the input as [step, row]."""
 
     def _sum(self) -> None:
         b, tile, product = self.b, self.tile, self.product
         assert product.step_words == CHANNELS
-        self.slab = tile.team_size * tile.staged_steps
-        self.rows, self.columns = tile.pixels * tile.down, tile.vectors * tile.across
+        self.slab, self.rows, self.columns = tile.slab, tile.rows, tile.columns
 
         def shared(position: Instr) -> Instr:
             return b.load(self.shared, position * CHANNELS, CHANNELS, aligned=CHANNELS)
 
+        if tile.buffers == 2:
+            half = (self.rows + 1 + CHANNELS * self.columns) * self.slab
+            for position, value in list(self._fetch(0)):
+                b.store(self.shared, position * CHANNELS, value, aligned=CHANNELS)
+            b.barrier()
+            slabs = sizes.ceil_div(product.steps, self.slab)
+            with b.loop(0, slabs) as number:
+                side = (number & 1) * half
+                coming = list(self._fetch(b.min(number + 1, slabs - 1) * self.slab))
+                with b.loop(0, self.slab, tile.team_size) as trip:
+                    step = trip + self.member
+                    self._add_step(
+                        lambda row: shared(side + self._input_position(step, row)),
+                        lambda word, column: shared(side + (step * CHANNELS + word) * self.columns + column),
+                    )
+                for position, value in coming:
+                    b.store(self.shared, (half - side + position) * CHANNELS, value, aligned=CHANNELS)
+                b.barrier()
+            return
         # The next slab travels to registers while this one is multiplied.
         held = [(position, b.var(value)) for position, value in self._fetch(0)]
         with b.loop(0, product.steps, self.slab) as first:
@@ -44,7 +62,7 @@ class StagedNest(Nest):
         return step * (self.rows + 1) + row + self.slab * CHANNELS * self.columns
 
     def _fetch(self, first: Operand) -> Iterator[tuple[Instr, Instr]]:
-        """This work-item's vectors of the slab that starts at a step, and their positions in shared memory."""
+        """This work-item's vectors of the slab that starts at a step, with their shared positions."""
         steps = self.product.steps
 
         def live(step: Instr) -> Instr | None:
@@ -57,7 +75,7 @@ class StagedNest(Nest):
             yield word * self.columns + column, weights
 
     def _shares(self, height: int, width: int) -> Iterator[tuple[Instr, Instr]]:
-        """This work-item's places in a rectangle. Its sides are powers of two, and it is no smaller than a group."""
+        """This work-item's places in a rectangle whose sides are powers of two."""
         item, group_size = self.b.id("item"), self.tile.group_size
         assert width <= group_size <= height * width
         for top in range(0, height, group_size // width):

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernlet.ir.target import Target
 from kernlet.kernels.gpu import budget
 from kernlet.kernels.gpu.operands import CHANNELS
+
+_SHAPES = ((1, 1), (2, 1), (4, 1), (2, 2), (4, 2), (8, 1), (8, 2))  # of a work-item's results
+_SMALL_DEVICE_SHAPES = _SHAPES[:3]
+_POWERS = tuple(1 << n for n in range(9))
+_REGISTERS = 65536  # of a compute unit
+_WARP = 32
 
 
 class Problem(NamedTuple):
@@ -16,10 +25,11 @@ class Problem(NamedTuple):
     steps: int  # of each sum
     step_words: int
     word_bytes: int
+    has_taps: bool
 
 
 class Tile(NamedTuple):
-    """A work-item sums `pixels` by `vectors`. A group is `down` by `across` teams, whose members share sums."""
+    """A work-item sums `pixels` by `vectors`. A group is `down` by `across` teams, which share their sums."""
 
     pixels: int
     vectors: int
@@ -27,29 +37,96 @@ class Tile(NamedTuple):
     across: int
     team_size: int = 1
     staged_steps: int = 0  # that a member takes from shared memory at a time; 0 reads the operands directly
+    buffers: int = 1
 
     @property
     def group_size(self) -> int:
         return self.down * self.across * self.team_size
 
-    def shared_words(self, step_words: int) -> int:
-        lines = self.pixels * self.down + 1 + self.vectors * self.across * CHANNELS
-        sums = self.group_size * self.pixels * self.vectors * CHANNELS if self.team_size > 1 else 0
-        return max(lines * self.team_size * self.staged_steps * step_words, sums)
+    @property
+    def rows(self) -> int:
+        """The pixels of a group."""
+        return self.pixels * self.down
+
+    @property
+    def columns(self) -> int:
+        """The vectors of a group."""
+        return self.vectors * self.across
+
+    @property
+    def slab(self) -> int:
+        """The steps that a group has in shared memory."""
+        return self.team_size * self.staged_steps
+
+    @property
+    def shared_words(self) -> int:
+        sums = self.team_size * self.rows * self.columns if self.team_size > 1 else 0
+        return CHANNELS * max((self.rows + 1 + CHANNELS * self.columns) * self.slab * self.buffers, sums)
 
 
+@functools.lru_cache(1024)
 def choose(problem: Problem, target: Target) -> Tile:
-    """The largest tile that keeps the device busy, with the help of teams."""
-    images, pixels, vectors, steps, _, word_bytes = problem
-    wanted = budget.busy_items(target) // 4
-    group_size = budget.power_below(min(256, target.max_group_size))
-    for height, width in ((4, 2), (4, 1), (2, 1), (1, 1)):
-        if height > pixels or width > vectors or (width > 1 and target.compute_units < 16):
+    return min(candidates(problem, target), key=lambda tile: cycles(problem, tile, target))
+
+
+def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
+    """Small devices have few registers, and often no shared memory but their cache."""
+    is_large = budget.is_large(target)
+    largest = budget.power_below(min(target.max_group_size, 512 if is_large else 64))
+    groups = [size for size in (largest // 4, largest // 2, largest) if size >= min(largest, 64)]
+    stagings = (
+        (0, 1, 2, 4) if is_large and problem.step_words == CHANNELS and problem.word_bytes == 4 else (0,)
+    )
+    shapes = _SHAPES if is_large else _SMALL_DEVICE_SHAPES
+    for (pixels, vectors), size, team, across in itertools.product(shapes, groups, _POWERS, _POWERS[:6]):
+        if team * across > size or team > problem.steps or size * pixels * vectors > 4096:
             continue
-        tiles = images * -(-pixels // height) * -(-vectors // width)
-        fits = group_size * height * width * CHANNELS * word_bytes <= target.shared_bytes
-        team_size = budget.power_below(min(2 * wanted // tiles, steps // 2, group_size // 4 if fits else 1))
-        if tiles * team_size >= wanted:
-            break
-    across = budget.power_below(min(8, group_size // team_size, vectors // width))
-    return Tile(height, width, group_size // team_size // across, across, team_size)
+        if pixels >= 2 * problem.pixels or vectors * across >= 2 * problem.vectors:
+            continue
+        for staged_steps in stagings:
+            tile = Tile(pixels, vectors, size // team // across, across, team, staged_steps)
+            if tile.shared_words * problem.word_bytes <= target.shared_bytes and _copies_evenly(tile):
+                yield tile
+
+
+def _copies_evenly(tile: Tile) -> bool:
+    """Whether each work-item brings the same few vectors to shared memory."""
+    parts = (tile.rows * tile.slab, tile.columns * CHANNELS * tile.slab)
+    fits = max(tile.slab, tile.columns) <= tile.group_size <= min(parts) and sum(parts) <= 8 * tile.group_size
+    return fits or not tile.staged_steps
+
+
+def cycles(problem: Problem, tile: Tile, target: Target) -> float:
+    """A soft maximum of what four resources need. The constants are fitted to times on an NVIDIA H100."""
+    images, pixels, vectors, steps, step_words, word_bytes, has_taps = problem
+    groups = -(-images * -(-pixels // tile.rows) * -(-vectors // tile.columns) // target.compute_units)
+    warps, parts = groups * -(-tile.group_size // _WARP), tile.pixels * tile.vectors
+    at_once = max(tile.staged_steps, 1)
+    waits = -(-steps // (tile.team_size * at_once))
+    trips = waits * at_once
+
+    # Vectors that a work-item loads in a step.
+    inputs, weights, from_shared = float(tile.pixels), float(tile.vectors * step_words), 0.0
+    if tile.staged_steps:
+        inputs, weights, from_shared = inputs / tile.across, weights / tile.down, inputs + weights
+    per_step = (
+        parts * CHANNELS * step_words + 5.3 * from_shared + 11 * (inputs + weights) + 18 * inputs * has_taps
+    )
+    instructions = (
+        trips * per_step + 105 * -(-parts // tile.team_size) + 6 * parts * (tile.team_size > 1) + 22
+    )
+
+    # Short runs of memory waste most of the lines that they touch.
+    input_run, weights_run = tile.team_size * at_once, tile.columns if tile.staged_steps else tile.across
+    lines = tile.rows * (1 + 6 / min(input_run, 8)) + tile.columns * CHANNELS * (
+        1 + 7.2 / min(weights_run, 8)
+    )
+    registers = 40 + 4.8 * parts + 4 * (inputs + weights) * at_once
+    rounds = -(-groups // max(_REGISTERS // (registers * tile.group_size), 1))
+    needs = (
+        warps * instructions / 4,
+        warps * trips * (0.45 * from_shared + 8.7 * (inputs + weights)),
+        groups * lines * steps * step_words * word_bytes / 67,
+        rounds * (0.85 * instructions + 625 * waits + 18 * tile.team_size + 330),
+    )
+    return sum(need**3 for need in needs) ** (1 / 3)

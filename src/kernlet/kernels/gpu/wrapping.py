@@ -19,7 +19,7 @@ def is_flat(view: Strided, shape: Shape) -> bool:
 
 
 class WrappingPoint(Point):
-    """The `lanes` elements from a row-major position on, which is a multiple of `lanes`. No row is shorter."""
+    """The elements from a row-major position on, a multiple of `lanes`. No row has fewer than that."""
 
     def __init__(self, b: Emitter, shape: Shape, first: Instr, lanes: int) -> None:
         rows, columns = sizes.product(shape[:-1]), shape[-1]
