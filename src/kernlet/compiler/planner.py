@@ -50,6 +50,11 @@ def passes(target: Target) -> dict[str, Rule]:
     }
 
 
+def _unless_empty(rule: Rule) -> Rule:
+    """An empty value costs nothing, and rules that look at numbers would find none."""
+    return lambda node: None if 0 in node.shape else rule(node)
+
+
 def schedule(
     graph: Graph,
     target: Target,
@@ -64,7 +69,7 @@ def schedule(
     with tracing(graph):
         for name, rule in passes(target).items():
             if name not in without:
-                graph = graph.rewritten(rule)
+                graph = graph.rewritten(_unless_empty(rule))
         graph = precision.lowered(graph, target, half)
         graph = graph.rewritten(lambda node: lower.pack_weights(node, target))
         jobs = Fusion(graph, target, views or {}, "fusion" not in without).jobs
