@@ -21,7 +21,7 @@ PASSING = """
     resize_tf_crop_and_resize reversesequence_batch rms_normalization_2d_axis0 rotary_embedding
     scatter_elements_with_reduction_max shape_clip_start slice_neg_steps split_1d_uneven_split_opset18
     top_k_smallest tril_neg upsample_nearest
-""".split()
+"""
 REFUSED = [
     "batchnorm_example_training_mode",
     "cast_FLOAT_to_FLOAT8E4M3FN",
@@ -30,7 +30,7 @@ REFUSED = [
 ]
 
 
-@pytest.mark.parametrize("name", PASSING)
+@pytest.mark.parametrize("name", PASSING.split())
 def test_a_node_test_passes(name, device):
     check(cases()[name], device)
 

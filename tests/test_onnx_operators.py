@@ -146,6 +146,8 @@ PRODUCTS = {
         y = com.microsoft.QGemm<transB=1, alpha=0.5>(a, s, z, matrix, ws, wz, bias, t, u)""",
     "MatMulInteger": """a = Cast<to=1>(x) b = Sub(a, t) q, k, n = DynamicQuantizeLinear(b)
         y = MatMulInteger(q, matrix, n, uneven)""",
+    "MatMulIntegerToFloat": "y = com.microsoft.MatMulIntegerToFloat(x, matrix, s, ws, z, uneven, ws)",
+    "DynamicQuantizeMatMul": "a = Cast<to=1>(x) y = com.microsoft.DynamicQuantizeMatMul(a, matrix, ws)",
     "ConvInteger": """a = DequantizeLinear(x, s, z) q, k, n = DynamicQuantizeLinear(a)
         y = ConvInteger<pads=[1,1,1,1]>(q, filters, n)""",
 }
@@ -173,6 +175,22 @@ def test_a_quantized_product_runs_on_integers(name, device):
     model = file(f"(uint8[N, 6, 6, 6] x) => (y) {{ {PRODUCTS[name]} }}", **QUANTIZED_WEIGHTS)
     (product,) = contractions(model, device)
     assert product.x.dtype.is_integer and product.weights.dtype.is_integer
+
+
+def test_a_dynamically_quantized_lstm(device):
+    node = 'com.microsoft.DynamicQuantizeLSTM<hidden_size=5, direction="bidirectional">'
+    model = file(
+        f"(float[T, 1, 3] x) => (y) {{ y = {node}(x, w, r, b, , , , , ws, wz, rs, rz) }}",
+        w=integers(2, 3, 20, dtype="uint8"),
+        r=integers(2, 5, 20, dtype="uint8"),
+        b=floats(2, 40),
+        ws=f32([0.01, 0.02]),
+        wz=u8([128, 120]),
+        rs=floats(2, 20, low=0.002, high=0.01),
+        rz=np.full((2, 20), 128, u8),
+    )
+    assert_as_onnxruntime(model, device, [floats(1, 1, 3)], [floats(6, 1, 3)])
+    assert all(product.x.dtype.is_integer for product in contractions(model, device))
 
 
 def test_a_float16_model(device):

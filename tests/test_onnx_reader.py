@@ -171,7 +171,8 @@ def test_local_functions(device):
 
 IF = """(float[N, 3] x, bool flag) => (y) {{
     s = Shape(x) n = Gather(s, axis) known = Equal(n, three) d = Add(x, x)
-    y = If({condition}) <then_branch = a () => (t) {{ t = Neg(d) }}, else_branch = b () => (e) {{ e = {otherwise} }}>
+    y = If({condition}) <then_branch = a () => (t) {{ t = Neg(d) }},
+        else_branch = b () => (e) {{ e = {otherwise} }}>
 }}"""
 
 

@@ -1,4 +1,4 @@
-"""Each pass changes the plan and not the results. Models are written as ONNX text, as exporters spell them."""
+"""Each pass changes the plan and not the results. The models are spelled as exporters spell them."""
 
 import numpy as np
 import pytest

@@ -13,6 +13,7 @@ from kernlet.graph.loops import Loop
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
 from kernlet.ops.activations import Activation, activate
+from kernlet.ops.casts import dynamic_quantize
 from kernlet.ops.indexing import index, take_along_axis
 from kernlet.ops.operands import axes_of, flag, number, tensor
 from kernlet.ops.products import linear
@@ -43,16 +44,24 @@ class _Layer:
     """What the layers share. One product before the loop takes the input's part in all steps."""
 
     def __init__(
-        self, gates: int, x: Value, weight: Value, recurrent: Value, bias: Value | None, clip: float | None
+        self,
+        gates: int,
+        x: Value,
+        weight: Value,
+        recurrent: Value,
+        bias: Value | None,
+        clip: float | None,
+        quantize_inputs: bool = False,
     ) -> None:
         x, recurrent = tensor(x), tensor(recurrent)
         message = "got an input {} and recurrent weights {}, expected (steps, batch, features) and a matrix"
         require(x.rank == 3 and recurrent.rank == 2, message, x.shape, recurrent.shape)
         self.x, self.width = real_floats(x), recurrent.shape[1]
         self.dtype = self.x.dtype if x.quant else x.dtype
+        self.quantize_inputs = flag("quantize_inputs", quantize_inputs)
         self.clip = None if clip is None else number("clip", clip)
         self.recurrent = self.operand("recurrent weights", recurrent, (gates * self.width, self.width))
-        self.driven = linear(self.x, self.operand("weights", weight, (gates * self.width, x.shape[2])))
+        self.driven = self.product(self.x, self.operand("weights", weight, (gates * self.width, x.shape[2])))
         if bias is not None:
             self.driven += self.operand("a bias", bias, (gates * self.width,))
 
@@ -64,6 +73,11 @@ class _Layer:
         fits = given.rank == len(shape) and sizes.product(map(sizes.equal, given.shape, shape))
         require(fits, "got {} of shape {}, expected {}", name, given.shape, shape)
         return p.reshape(p.cast(given, self.x.dtype), shape)
+
+    def product(self, x: Value, weight: Value) -> Value:
+        return linear(
+            p.cast(p.dequantize(*dynamic_quantize(x)), x.dtype) if self.quantize_inputs else x, weight
+        )
 
     def gate(self, total: Value, function: Activation | str) -> Value:
         return activate(total if self.clip is None else p.clip(total, -self.clip, self.clip), function)
@@ -178,6 +192,7 @@ def lstm(
     *,
     peepholes: Value | None = None,
     coupled: bool = False,
+    quantize_inputs: bool = False,
     lengths: Value | None = None,
     reverse: bool = False,
     clip: float | None = None,
@@ -186,14 +201,15 @@ def lstm(
     """A long short-term memory; the rows of its weights are the input, output, forget and cell gates.
 
     As `rnn`, and also gives the last cell. `peepholes` weigh the cell into the first three gates. If
-    `coupled`, the forget gate is 1 less the input gate.
+    `coupled`, the forget gate is 1 less the input gate. With `quantize_inputs`, x and each h go through
+    `dynamic_quantize`, so that their products with quantized weights run on integers.
     """
-    layer = _Layer(4, x, weight, recurrent, bias, clip)
+    layer = _Layer(4, x, weight, recurrent, bias, clip, quantize_inputs)
     opening, squashing, emitting = _functions(activations, 3)
     peeps = () if peepholes is None else split(layer.operand("peepholes", peepholes, (3 * layer.width,)), 3)
 
     def step(advance: Callable[..., Value], driven: Value, h: Value, c: Value) -> None:
-        sums = split(driven + linear(h, layer.recurrent), 4, 1)
+        sums = split(driven + layer.product(h, layer.recurrent), 4, 1)
 
         def gate(position: int, c: Value) -> Value:
             return layer.gate(sums[position] + peeps[position] * c if peeps else sums[position], opening)

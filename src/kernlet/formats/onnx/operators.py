@@ -200,6 +200,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 
 MICROSOFT_OPERATORS: dict[str, Callable[..., Any]] = {
     "DequantizeLinear": quantized.dequantize,
+    "DynamicQuantizeLSTM": recurrent.dynamic_quantize_lstm,
+    "DynamicQuantizeMatMul": quantized.dynamic_matmul,
+    "MatMulIntegerToFloat": quantized.matmul_to_float,
     "QGemm": quantized.gemm,
     "QLinearAdd": quantized.binary(arithmetic.add),
     "QLinearAveragePool": quantized.pool(layers.average_pool),

@@ -17,7 +17,8 @@ from kernlet.formats.onnx.binding import padded, with_attributes_of
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
-from kernlet.ops import logic, normalization, products, shapes
+from kernlet.ops import casts, logic, normalization, products, shapes
+from kernlet.ops.arithmetic import add
 from kernlet.ops.operands import axis_of
 from kernlet.ops.windows import channels_last as to_channels_last
 from kernlet.ops.windows import in_layout
@@ -120,7 +121,7 @@ def conv(*inputs: Value, **attributes: Any) -> Value:
     return quantize(total, scale, zero_point)
 
 
-# The operators that ONNX Runtime's quantization tool writes in the domain com.microsoft.
+# The operators that ONNX Runtime's quantizer and optimiser write in the domain com.microsoft.
 
 
 def gemm(*inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Value:
@@ -129,6 +130,18 @@ def gemm(*inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> 
     addend = None if c is None else p.cast(c, dt.float32) * (a_scale * b_scale)
     total = arithmetic.gemm(*factors, addend, alpha=alpha, beta=alpha, transA=transA, transB=transB)
     return total if scale is None else quantize(total, scale, zero_point)
+
+
+def matmul_to_float(*inputs: Value) -> Value:
+    a, b, a_scale, b_scale, a_zero, b_zero, bias = padded(inputs, 7)
+    product = products.matmul(_real(a, a_scale, a_zero, -2), _real(b, b_scale, b_zero, -1))
+    product = p.cast(product, a_scale.dtype)
+    return product if bias is None else add(product, bias)
+
+
+def dynamic_matmul(a: Value, b: Value, b_scale: Value, *others: Value) -> Value:
+    stored, scale, zero_point = casts.dynamic_quantize(a)
+    return matmul_to_float(stored, b, scale, b_scale, zero_point, *others)
 
 
 def binary(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from kernlet.core import sizes
 from kernlet.core.errors import UnsupportedError
 from kernlet.formats.onnx.binding import padded, with_attributes_of
+from kernlet.formats.onnx.quantized import dequantize
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
@@ -15,7 +16,7 @@ from kernlet.ops import recurrent
 from kernlet.ops.activations import Activation
 from kernlet.ops.indexing import index
 from kernlet.ops.operands import real
-from kernlet.ops.shapes import permute_dims, split, stack
+from kernlet.ops.shapes import permute_dims, reshape, split, stack
 
 # Our name for each, and how many of alpha and beta it takes.
 _ACTIVATIONS = {
@@ -54,7 +55,7 @@ def _directions(
     activation_beta: Sequence[float] = (),
     activations: Sequence[str] = (),
     clip: float | None = None,
-    direction: Literal["forward", "reverse", "bidirectional"],
+    direction: Literal["forward", "reverse", "bidirectional"] = "forward",
     hidden_size: int | None = None,
     layout: Literal[0, 1] = 0,
 ) -> list[Value]:
@@ -105,10 +106,27 @@ def gru(*inputs: Value, linear_before_reset: int, **attributes: Any) -> list[Val
     return _directions(layer, ["Sigmoid", "Tanh"], inputs, **attributes)
 
 
-@with_attributes_of(_directions)
-def lstm(*inputs: Value, input_forget: int, **attributes: Any) -> list[Value]:
+def _lstm(inputs: Sequence[Value], coupled: bool, quantize_inputs: bool, **attributes: Any) -> list[Value]:
     def layer(functions: Any, x: Value, w: Value, r: Value, *rest: Any, **options: Any) -> Any:
-        options |= {"peepholes": rest[4], "coupled": bool(input_forget)}
+        options |= {"peepholes": rest[4], "coupled": coupled, "quantize_inputs": quantize_inputs}
         return recurrent.lstm(x, w, r, _total(*rest[:2]), *rest[2:4], activations=functions, **options)
 
     return _directions(layer, ["Sigmoid", "Tanh", "Tanh"], inputs, **attributes)
+
+
+@with_attributes_of(_directions)
+def lstm(*inputs: Value, input_forget: int, **attributes: Any) -> list[Value]:
+    return _lstm(inputs, bool(input_forget), False, **attributes)
+
+
+@with_attributes_of(_directions)
+def dynamic_quantize_lstm(*inputs: Value, input_forget: int = 0, **attributes: Any) -> list[Value]:
+    """The weights come transposed, with scales and zero points for each direction or each of its columns."""
+
+    def weights(stored: Value, scale: Value, zero_point: Value) -> Value:
+        parameters = (reshape(one, (stored.shape[0], 1, -1)) for one in (scale, zero_point))
+        return permute_dims(dequantize(stored, *parameters), (0, 2, 1))
+
+    x, weight, feedback, *others = inputs[:8]
+    real_inputs = [x, weights(weight, *inputs[8:10]), weights(feedback, *inputs[10:]), *others]
+    return _lstm(real_inputs, bool(input_forget), True, **attributes)
