@@ -100,7 +100,11 @@ class Fusion:
                 return True
         storages = {load.attr for load in terms.loads(lazy.term)}
         varying = sum(storage.slot != CONSTANTS for storage in storages)
-        return varying > _MOST_STORAGES or len(storages) > 3 * _MOST_STORAGES or len(terms.walk(lazy.term)) > _MOST_TERMS
+        return (
+            varying > _MOST_STORAGES
+            or len(storages) > 3 * _MOST_STORAGES
+            or len(terms.walk(lazy.term)) > _MOST_TERMS
+        )
 
     # Writing to memory
 
@@ -180,9 +184,17 @@ class Fusion:
         """If an anchored value is a few cheap steps from a narrower one, that is the one to write."""
         chain = [value]
         while chain[-1].op in ("reshape", "transpose", "map") and not widens(chain[-1]) and len(chain) < 8:
-            anchored = {source for source in chain[-1].inputs if source in self._lazies and self._lazies[source].anchor}
+            anchored = {
+                source
+                for source in chain[-1].inputs
+                if source in self._lazies and self._lazies[source].anchor
+            }
             is_cheap = chain[-1].op != "map" or FUNCTIONS[chain[-1].attrs["function"]].cost == 1
-            if len(anchored) != 1 or not is_cheap or min(source.dtype.size for source in anchored) > value.dtype.size:
+            if (
+                len(anchored) != 1
+                or not is_cheap
+                or min(source.dtype.size for source in anchored) > value.dtype.size
+            ):
                 break
             chain.append(anchored.pop())
         narrow = widens(chain[-1]) and chain[-1].inputs[0].dtype.size < value.dtype.size
@@ -237,7 +249,15 @@ class Fusion:
     def _reshape(self, value: Value) -> Lazy:
         (source,) = value.inputs
         step = Rearrangement(source.shape, value.shape, value.attrs.get("order"))
-        return self._lazies[source].rearranged(step) or self._rearranged(self.dense(source), [step])
+        lazy = self._lazies[source]
+        if (result := lazy.rearranged(step)) is not None:
+            return result
+        layout = lazy.merged_layout(value.shape)
+        place = self._home(value, layout) or self.new_place(layout, value.dtype)
+        if (view := step.backward(place.view)) is None:
+            return self._rearranged(self.dense(source), [step])
+        self._write(lazy, replace(place, view=view))
+        return Lazy(place, value.shape)
 
     _transpose = _reshape
 
@@ -311,12 +331,10 @@ class Fusion:
             self._write(self._lazies[part], self._part_of(value, position, Strided.dense(part.shape)))
         return Lazy(self._homes[value], value.shape)
 
-    def _guarded(
-        self, value: Value, change: Callable[[Strided], Strided], fill: Term, repeated: bool
-    ) -> Term:
-        """The first input under a view that passes its edges on the padded axes."""
-        shape = value.inputs[0].shape
-        body = self._viewed(value, change, repeated).term
+    def _guarded(self, value: Value, change: Callable[[Strided], Strided], fill: Term) -> Term:
+        """The input of a pad or a window, under a view that passes its edges on the padded axes."""
+        shape, is_window = value.inputs[0].shape, value.op == "window"
+        body = self._viewed(value, change, repeated=is_window).term
         axes = [
             axis
             for axis, amounts in enumerate(value.attrs["padding"])
@@ -328,15 +346,14 @@ class Fusion:
             Strided(shape, tuple(int(other == axis) for other in range(len(shape)))) for axis in axes
         )
         indices = [_index(change(coordinate)) for coordinate in coordinates]
-        return Term("guard", body.dtype, (body, fill, *indices), tuple(shape[axis] for axis in axes))
+        limits = tuple(shape[axis] for axis in axes)
+        return Term("margin" if is_window else "guard", body.dtype, (body, fill, *indices), limits)
 
     def _pad(self, value: Value) -> Lazy:
         starts = tuple(-before for before, _ in value.attrs["padding"])
         fill = self._broadcast(value.inputs[1], value.shape)
         return Lazy(
-            self._guarded(
-                value, lambda view: view.slice(starts, value.shape, (1,) * value.rank), fill, False
-            ),
+            self._guarded(value, lambda view: view.slice(starts, value.shape, (1,) * value.rank), fill),
             value.shape,
         )
 
@@ -353,7 +370,7 @@ class Fusion:
             )
 
         # The window's reduction stands in for the fill.
-        body = self._guarded(value, change, Term("literal", value.inputs[0].dtype, attr=0), True)
+        body = self._guarded(value, change, Term("literal", value.inputs[0].dtype, attr=0))
         return Lazy(
             Term(
                 "window", value.dtype, (body,), (value.attrs["function"], tuple(taps[axis] for axis in axes))

@@ -48,6 +48,8 @@ class Viewed(NamedTuple):
         shape = self.views[-1].shape if self.views else self.source.shape
         if all(size == 1 for size in operand.shape):
             return p.reshape(operand, (1,) * len(shape))
+        if 0 in shape:
+            return None
         aligned = (1,) * (self.source.rank - operand.rank) + operand.shape
         layout: Strided | None = Strided.dense(aligned).expand(self.source.shape)
         for view in self.views:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
-from kernlet.core.sizes import Expr, Size
+from kernlet.core.sizes import Size
 from kernlet.core.strided import Strided
 from kernlet.ir.builder import Builder
 from kernlet.ir.nodes import Buffer, Instr, Kernel, Operand
@@ -152,10 +152,8 @@ class Point:
         if position.lanes > 1:
             value = b.load(buffer, self._spread(position, step), mask=self._active())
         elif step == 0:
-            fixed = position.depth == 0 and self._guard is None and term.attr.nbytes != 0
-            value = b.load(
-                buffer, position, mask=self._guard, invariant=fixed and not any(map(_moves, term.strides))
-            )
+            fixed = position.depth == 0 and self._guard is None and _is_one_stored_element(term)
+            value = b.load(buffer, position, mask=self._guard, invariant=fixed)
         else:
             value = self._load_lanes(buffer, position, step, aligned)
         return value.ne(0) if term.dtype is dt.bool_ else value
@@ -165,10 +163,12 @@ class Point:
         if step == 1:
             return b.load(buffer, first, self.lanes, mask, aligned=aligned)
         on_cpu = not b.target.work_groups
-        if on_cpu and isinstance(step, Expr) and sizes.at_most(step, 1):  # an axis that may be broadcast
-            value = b.var(b.value(b.load(buffer, first, mask=self._guard), lanes=self.lanes))
+        if on_cpu and sizes.bounds(step) == (0, 1):  # an axis that may be broadcast
+            value = b.var(b.const(0, buffer.dtype, self.lanes))
             with b.when(b.size(step).eq(1)):
                 value.set(b.load(buffer, first, self.lanes, mask))
+            with b.otherwise():
+                value.set(b.value(b.load(buffer, first, mask=self._guard), lanes=self.lanes))
             return value.get()
         if on_cpu and mask is None and isinstance(step, int) and abs(step) <= _WIDEST_SHUFFLED_STEP:
             # Two overlapping loads of a power of two, so that nothing past the last lane is read.
@@ -249,7 +249,7 @@ class Point:
     def _evaluate_window(self, term: Term) -> Instr:
         (function, extents), body = term.attr, term.args[0]
         reducer = Reducer(self.b, function, body.dtype)
-        if body.op != "guard" or self.b.target.work_groups:
+        if body.op != "margin" or self.b.target.work_groups:
             return self._over_taps(reducer, body, extents, unroll=True)
         value = self.b.var(reducer.start(self.lanes)[-1])
         with self.b.when(self._all_inside(body)):
@@ -263,7 +263,7 @@ class Point:
 
         def element(taps: Sequence[Operand], number: Operand) -> State:
             point = self._inner(*taps)
-            inside, value = point._guarded(body) if body.op == "guard" else (None, point.evaluate(body))
+            inside, value = point._guarded(body) if body.op == "margin" else (None, point.evaluate(body))
             state = reducer.element(b.value(value, lanes=self.lanes), lambda: b.value(number), inside)
             # Padding must lose even a tie with the identity.
             return (
@@ -272,7 +272,7 @@ class Point:
                 else state
             )
 
-        ordered = body.op != "guard"
+        ordered = body.op != "margin"
         if unroll and count <= _MOST_UNROLLED_TAPS:
             state, *others = (
                 element(taps, i) for i, taps in enumerate(itertools.product(*map(range, extents)))
@@ -288,5 +288,9 @@ class Point:
         return reducer.over(0, count, 1, lambda i: element(b.unravel(i, extents), i), self.lanes, count)[0]
 
 
-def _moves(stride: Size) -> bool:
-    return stride != 0
+def _is_one_stored_element(load: Term) -> bool:
+    """Whether it is safe to read ahead of all conditions. A view into padding points outside its storage."""
+    assert load.view is not None
+    start = load.view.offset * load.dtype.size
+    is_inside = sizes.at_most(0, start) and sizes.at_most(start + load.dtype.size, load.attr.nbytes)
+    return is_inside and not load.args and all(stride == 0 for stride in load.strides)

@@ -34,6 +34,7 @@ class Term:
     | literal | | a number | |
     | apply | operands | an element function's name | |
     | guard | body, fill, indices... | a limit for each index | the body where 0 <= index < limit, else the fill |
+    | margin | as for guard | as for guard | only as a window's body: what lies outside takes no part |
     | window | body | reduction, extents | the body reduced over further axes, which its views have at the end |
     | fold | body | reduction | the body reduced over the kernel's `Rows.axes` |
     | product | | | the result of the kernel's `Contraction` |
@@ -144,7 +145,7 @@ def cost(root: Term) -> int:
         total += (
             FUNCTIONS[term.attr].cost if term.op == "apply" else 4 if term.op == "load" and term.args else 0
         )
-        total += term.op in ("load", "guard")
+        total += term.op in ("load", "guard", "margin")
     return total
 
 

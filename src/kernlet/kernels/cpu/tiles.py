@@ -75,7 +75,7 @@ def choose_tile(
     def fits(tile: Tile) -> bool:
         if target.multiplies_by_lane:  # each pixel keeps its next words in a register
             pixels = tile.pixels + -tile.pixels % words.rows
-            return pixels * (tile.vectors + 1) + tile.vectors * words.rows + spare <= target.registers
+            return pixels * (tile.vectors + 1) + tile.vectors * words.rows + 2 <= target.registers
         return (tile.pixels + (tile.pixels > 1)) * tile.vectors + spare <= target.registers
 
     heights, widths = range(1, _MOST_PIXELS + 1), [width for width in widths if width <= vectors]
@@ -195,8 +195,9 @@ class Multiplier(NamedTuple):
                     if fetched is not None and ahead is not None:
                         b.prefetch(self.weights, fetched.get(), level=2)
                         fetched.set(fetched.get() + b.value(ahead[1]) * unroll)
-                    for word in range(0, unroll, at_once):
-                        add_words(first + word, min(at_once, unroll - word), mask)
+                    together = min(at_once, 1 << unroll.bit_length() - 1)  # no load takes three words
+                    for word in range(0, unroll, together):
+                        add_words(first + word, min(together, unroll - word), mask)
         sums = [[total.get() for total in row] for row in totals]
         return [
             b.join([total[pixel % rows * width :][:width] for total in sums[pixel // rows]])

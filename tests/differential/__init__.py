@@ -1,0 +1,1 @@
+"""Random graphs against an independent reference. `python -m differential --help`, from tests/, runs many."""

@@ -1,0 +1,149 @@
+"""The reference's tensors: each element with a bound on how far a correct result may lie from it.
+
+Bounds travel with the numbers, so a long graph needs no tolerance of its own. They are 0 where nothing was
+rounded, and infinite where the result is not defined, such as the argmax of two numbers that nearly tie.
+"""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import ml_dtypes  # noqa: F401 (gives NumPy the name bfloat16)
+import numpy as np
+
+ULP = 2.0**-23
+_TINY = 1e-36  # a device may flush subnormal numbers
+_HUGE = 1e30  # sums may overflow in one order and not in another
+
+
+@dataclass
+class Bounded:
+    value: np.ndarray  # plain integers as they are; all else as the float64 that it stands for
+    error: np.ndarray
+    dtype: np.dtype
+    quant: object = None
+
+    def __post_init__(self):
+        self.value, self.dtype = np.asarray(self.value), np.dtype(self.dtype)
+        self.error = np.broadcast_to(np.where(np.isnan(self.error), np.inf, self.error), self.value.shape)
+
+    @staticmethod
+    def of(stored, quant=None):
+        if quant is not None:
+            scale, zero_point = _parameters(quant, stored.ndim)
+            return Bounded((stored.astype(np.float64) - zero_point) * scale, 0.0, stored.dtype, quant)
+        return Bounded(stored if stored.dtype.kind in "iub" else stored.astype(np.float64), 0.0, stored.dtype)
+
+    @property
+    def shape(self):
+        return self.value.shape
+
+    @property
+    def is_whole(self):
+        return self.value.dtype.kind in "iub"
+
+    def __getitem__(self, key):
+        return self.moved(lambda array: array[key])
+
+    def moved(self, move):
+        return replace(self, value=move(self.value), error=move(self.error))
+
+    def real(self):
+        """As an operand of arithmetic, which may take the zero point out after it has scaled."""
+        if self.quant is None:
+            return self
+        return Bounded(self.value, self.error + 256 * ULP * np.max(self.quant.scale), np.float32)
+
+    def stored(self, dtype, quant=None):
+        """Rounded to a type."""
+        dtype = np.dtype(dtype)
+        if quant is None:
+            return replace(mapped(lambda x: _rounded(x, dtype), self), dtype=dtype)
+        (scale, zero_point), limits = _parameters(quant, self.value.ndim), np.iinfo(dtype)
+
+        def nearest(x):
+            return np.clip(np.rint(x / scale), limits.min - zero_point, limits.max - zero_point) * scale
+
+        error = self.error + 4 * ULP * (magnitude(self.value) + 256 * scale)
+        result = mapped(nearest, replace(self, error=np.where(np.isnan(self.value), np.inf, error)))
+        return replace(result, dtype=dtype, quant=quant)
+
+    def like(self, other, quant=None):
+        return self.stored(other.dtype, quant or other.quant)
+
+    def wrong(self, stored):
+        """Which elements of a result lie outside the bounds."""
+        got = Bounded.of(stored, self.quant).value
+        if self.is_whole:
+            return (got != self.value) & (self.error == 0)
+        return distance(got, self.value) > self.error * (1 + 1e-9)
+
+
+def _parameters(quant, rank):
+    shape = [-1 if axis == quant.axis else 1 for axis in range(rank)]
+    return np.float32(quant.scale).astype(np.float64).reshape(shape), np.reshape(quant.zero_point, shape)
+
+
+def _rounded(x, dtype):
+    if dtype.kind == "b" or (dtype.kind in "iu" and x.dtype.kind in "iub"):
+        return x.astype(dtype)
+    if dtype.kind not in "iu":
+        return x.astype(dtype).astype(np.float64)
+    limits, x = np.iinfo(dtype), np.nan_to_num(x)
+    return np.where(x >= limits.max, dtype.type(limits.max), np.maximum(x, limits.min).astype(dtype))
+
+
+def magnitude(x):
+    """Of the finite elements: infinities and NaN are exact."""
+    return np.where(np.isfinite(x), np.abs(x.astype(np.float64)), 0)
+
+
+def distance(a, b):
+    apart = np.abs(np.asarray(a, np.float64) - b)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.where(np.isnan(apart), np.inf, apart))
+
+
+def mapped(function, *operands, ulps=0, floor=0.0):
+    """An element-wise function whose extremes lie at the ends of its operands' ranges.
+
+    It may itself be off by `ulps` of its result, or of `floor` where that is larger.
+    """
+    value = np.asarray(function(*(x.value for x in operands)))
+    error = np.zeros(value.shape)
+    ends = [
+        (x.value,) if x.is_whole or not x.error.any() else (x.value - x.error, x.value + x.error)
+        for x in operands
+    ]
+    for corner in itertools.product(*ends):
+        error = np.maximum(error, distance(function(*map(np.asarray, corner)), value))
+    for x in operands:
+        error = np.where(x.error > 0 if x.is_whole else np.isinf(x.error), np.inf, error)
+    if ulps and value.dtype.kind == "f":
+        error = error + ulps * ULP * np.maximum(magnitude(value), floor) + _TINY
+        error = np.where(magnitude(value) > _HUGE, np.inf, error)
+    return Bounded(value, error, value.dtype)
+
+
+def summed(add_up, x, ulps=16):
+    """`add_up` adds some of an array's elements for each of its results."""
+    value, error = np.asarray(add_up(x.value)), add_up(x.error)
+    if not x.is_whole:
+        error = error + ulps * ULP * add_up(magnitude(x.value)) + _TINY
+    return Bounded(value, error, value.dtype)
+
+
+def contracted(product, x, w, mixes_neighbours=False):
+    """`product` is linear in both. With `mixes_neighbours`, it may spread rounding and NaN over the image."""
+    x, w = x.real(), w.real()
+    if x.is_whole:
+        value = product(x.value.astype(np.int64), w.value.astype(np.int64)).astype(np.int32)
+        return Bounded(value, np.inf if x.error.any() or w.error.any() else 0.0, np.int32)
+    sizes = magnitude(x.value), magnitude(w.value)
+    size, value = product(*sizes), product(x.value, w.value)
+    error = product(x.error, sizes[1] + w.error) + product(sizes[0], w.error) + 32 * ULP * size + _TINY
+    if not np.isfinite(value).all() and (mixes_neighbours or x.error.any() or w.error.any()):
+        error = np.where(np.isfinite(value) & (not mixes_neighbours), error, np.inf)
+    if mixes_neighbours:
+        error = (
+            error + 32 * ULP * size.max(initial=0) + (0 if np.isfinite(x.error + x.value).all() else np.inf)
+        )
+    return Bounded(value, np.where(size > _HUGE, np.inf, error), np.float64)
