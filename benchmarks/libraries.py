@@ -1,4 +1,8 @@
-"""How each library runs a model. Each function gives a callable from a list of arrays to a list of arrays."""
+"""How each library runs a model.
+
+Each function gives a callable from a list of arrays to the results. `arrays` are like those of every call, or
+None if their shapes will change.
+"""
 
 import subprocess
 import sys
@@ -14,7 +18,10 @@ class NotApplicable(Exception):
 def kernlet(path, threads, precision, arrays):
     import kernlet as kl
 
-    model = kl.load(path, threads=threads, **({"precision": precision} if precision else {}))
+    model = kl.load(path, threads=threads, precision=precision)
+    shapes = arrays and {name: array.shape for name, array in zip(model.inputs, arrays, strict=True)}
+    if shapes and any(info.shape != shapes[name] for name, info in model.inputs.items()):
+        model = kl.load(path, threads=threads, precision=precision, shapes=shapes)
     return lambda arrays: model(*arrays)
 
 
@@ -38,14 +45,17 @@ def openvino(path, threads, precision, arrays):
     # Left alone, it picks bfloat16 where the processor has it.
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "bf16" if precision else "f32"}
     core = ov.Core()
-    request = core.compile_model(core.read_model(path), "CPU", settings).create_infer_request()
+    model = core.read_model(path)
+    if arrays:
+        model.reshape({position: list(array.shape) for position, array in enumerate(arrays)})
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda arrays: request.infer(arrays, share_inputs=True).to_tuple()
 
 
 def litert(path, threads, precision, arrays):
     from ai_edge_litert.interpreter import Interpreter
 
-    if not path.endswith(".tflite") or precision:
+    if not path.endswith(".tflite") or precision or not arrays:
         raise NotApplicable
     interpreter = Interpreter(path, num_threads=threads)
     inputs = [details["index"] for details in interpreter.get_input_details()]
@@ -66,14 +76,13 @@ def litert(path, threads, precision, arrays):
 def ncnn(path, threads, precision, arrays):
     import ncnn
 
-    image, *others = arrays
-    if not path.endswith(".onnx") or precision or others or image.ndim != 4 or len(image) != 1:
+    if not path.endswith(".onnx") or precision or not arrays or arrays[0].ndim != 4 or len(arrays[0]) != 1:
         raise NotApplicable
     net = ncnn.Net()
     net.opt.num_threads = threads
     for option in ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage", "vulkan_compute"):
         setattr(net.opt, f"use_{option}", False)
-    converted = _converted_for_ncnn(Path(path).resolve(), image.shape)
+    converted = _converted_for_ncnn(Path(path).resolve(), arrays[0].shape)
     if net.load_param(f"{converted}.param") or net.load_model(f"{converted}.bin"):
         raise NotApplicable
 

@@ -22,7 +22,7 @@ def _peak(words, threads):
     )
     memory = b.buffer(words.dtype)
     with b.work_items(TASKS) as task:
-        totals = [b.var(b.load(memory, i * lanes, lanes)) for i in range(sums)]
+        totals = [b.var(b.load(memory, i * lanes, lanes, dtype=words.sum_type)) for i in range(sums)]
         with b.loop(0, STEPS) as step:
             columns = [b.load(memory, (step & lanes) + i * lanes, lanes) for i in range(sums // 6)]
             for row in range(6):
@@ -43,5 +43,9 @@ def _peak(words, threads):
 def peak_operations(threads):
     """Multiplications and additions a second."""
     pairs = [(dt.uint8, dt.int8), (dt.int8, dt.int8), (dt.int16, dt.int16)]
-    exact = next(pair for pair in pairs if dot_name(*pair) in kl.device("cpu").target.intrinsics)
-    return {"float32": _peak(Words(dt.float32, dt.float32), threads), "int8": _peak(Words(*exact), threads)}
+    target = kl.device("cpu").target
+    exact = next((pair for pair in pairs if dot_name(*pair) in target.intrinsics), pairs[-1])
+    kinds = {"float32": (dt.float32, dt.float32), "int8": exact}
+    if dot_name(dt.bfloat16, dt.bfloat16) in target.intrinsics:
+        kinds["bfloat16"] = dt.bfloat16, dt.bfloat16
+    return {kind: _peak(Words(*pair), threads) for kind, pair in kinds.items()}

@@ -20,6 +20,13 @@ from onnxruntime import quantization
 
 FOLDER = Path(__file__).resolve().parents[2] / "build" / "models"
 IMAGE = (1, 3, 224, 224)
+CLASSIFIERS = {
+    "resnet18": "resnet18.a1_in1k",
+    "resnet50": "resnet50.a1_in1k",
+    "mobilenetv2": "mobilenetv2_100.ra_in1k",
+    "mobilenetv3_large": "mobilenetv3_large_100.ra_in1k",
+    "efficientnet_b0": "efficientnet_b0.ra_in1k",
+}
 
 
 class Fields(torch.nn.Module):
@@ -34,15 +41,27 @@ class Fields(torch.nn.Module):
         return tuple(result[field] for field in self.fields)
 
 
-def export(model: torch.nn.Module, shape: tuple[int, ...], outputs: list[str], path: Path) -> None:
+def export(model: torch.nn.Module, shape: tuple[int, ...], outputs: list[str], path: Path, **options) -> None:
     example = (torch.zeros(shape),)
     torch.onnx.export(
-        model.eval(), example, path, input_names=["input"], output_names=outputs, external_data=False
+        model.eval(),
+        example,
+        path,
+        input_names=["input"],
+        output_names=outputs,
+        external_data=False,
+        **options,
     )
 
 
 def classifier(name: str, path: Path) -> None:
     export(timm.create_model(name, pretrained=True), IMAGE, ["logits"], path)
+
+
+def open_classifier(name: str, path: Path) -> None:
+    """With the batch and the image's size left open."""
+    sizes = {"dynamic_shapes": ({0: "batch", 2: "height", 3: "width"},)}
+    export(timm.create_model(name, pretrained=True), (2, *IMAGE[1:]), ["logits"], path, **sizes)
 
 
 def minilm(file: str, path: Path) -> None:
@@ -92,11 +111,8 @@ def quantized_resnet(form: quantization.QuantFormat, path: Path) -> None:
 WRITERS: dict[str, Callable[[Path], None]] = {
     "minilm": partial(minilm, "onnx/model.onnx"),
     "minilm_quantized": partial(minilm, "onnx/model_quantized.onnx"),
-    "resnet18": partial(classifier, "resnet18.a1_in1k"),
-    "resnet50": partial(classifier, "resnet50.a1_in1k"),
-    "mobilenetv2": partial(classifier, "mobilenetv2_100.ra_in1k"),
-    "mobilenetv3_large": partial(classifier, "mobilenetv3_large_100.ra_in1k"),
-    "efficientnet_b0": partial(classifier, "efficientnet_b0.ra_in1k"),
+    **{name: partial(classifier, source) for name, source in CLASSIFIERS.items()},
+    **{f"{name}_open": partial(open_classifier, source) for name, source in CLASSIFIERS.items()},
     "resnet18_qdq": partial(quantized_resnet, quantization.QuantFormat.QDQ),
     "resnet18_qoperator": partial(quantized_resnet, quantization.QuantFormat.QOperator),
     "vit": vit,
