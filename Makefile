@@ -2,10 +2,14 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 EXPORT_VENV := .venv-export
+RACE := $(EXPORT_VENV)/bin/python benchmarks
+SMALL_MODELS = $(wildcard ../shared/models/*.tflite ../shared/models/*.onnx)
+LARGE_MODELS := $$(ls build/models/*.onnx | grep -v _open)
+OPEN_MODELS := build/models/*_open.onnx build/models/minilm.onnx build/models/minilm_quantized.onnx
 # Software drivers for OpenCL and OpenGL ES, and two checkers of generated code.
 TEST_PACKAGES := pocl-opencl-icd libegl1 libegl-mesa0 libgles2 libgl1-mesa-dri glslang-tools oclgrind
 
-.PHONY: demo test lint test-models docs drivers
+.PHONY: demo test bench lint test-models test-arm docs drivers
 
 # make demo IMAGE=photo.jpg DEVICE=opencl
 demo: $(VENV)/has-demo
@@ -24,6 +28,26 @@ test-models: drivers $(VENV)/has-test $(EXPORT_VENV)/has-requirements
 	$(EXPORT_VENV)/bin/python tests/models/export.py
 	$(BIN)/python -m pytest tests/models
 
+test-arm: $(VENV)/has-test build/arm/has-python
+	@scripts/install-packages qemu-user llvm-19
+	$(BIN)/python -m pytest tests/arm
+
+build/arm/has-python: scripts/arm-python constraints.txt | $(VENV)/has-test
+	rm -rf $(@D)
+	scripts/arm-python $(@D) $(BIN)/python
+	@touch $@
+
+# The peers share PyTorch's environment. Leave the machine otherwise idle: this takes about half an hour.
+bench: $(EXPORT_VENV)/has-peers
+	$(EXPORT_VENV)/bin/python tests/models/export.py
+	$(RACE)/models.py $(SMALL_MODELS) $(LARGE_MODELS) --chart build/models.svg
+	$(RACE)/models.py $(SMALL_MODELS) $(LARGE_MODELS) --threads 1
+	$(RACE)/models.py $(SMALL_MODELS) $(OPEN_MODELS) --batch 8
+	$(RACE)/models.py $(OPEN_MODELS) --changing
+	$(RACE)/models.py $(filter-out %_quantized.onnx,$(OPEN_MODELS)) --precision bfloat16 --peers openvino
+	$(RACE)/operators.py
+	$(RACE)/costs.py build/models
+
 docs: $(VENV)/has-test
 	$(BIN)/python scripts/operators_page.py > docs/operators.md
 
@@ -36,6 +60,11 @@ $(VENV)/has-demo $(VENV)/has-test: $(VENV)/has-%: pyproject.toml constraints.txt
 
 $(EXPORT_VENV)/has-requirements: tests/models/requirements.txt | $(EXPORT_VENV)/bin/pip
 	$(EXPORT_VENV)/bin/python -m pip install --disable-pip-version-check -r $<
+	@touch $@
+
+$(EXPORT_VENV)/has-peers: benchmarks/requirements.txt $(EXPORT_VENV)/has-requirements
+	$(EXPORT_VENV)/bin/python -m pip install --disable-pip-version-check -c constraints.txt -r $< -e .
+	$(EXPORT_VENV)/bin/python -m pip uninstall --quiet --yes openvino-telemetry
 	@touch $@
 
 # Debian and Ubuntu ship the part of `venv` that installs pip as a package apart.
