@@ -22,10 +22,11 @@ WEIGHTS = {
     "column": floats(6, 1),
     "margins": np.array([0, 0, 1, 0, 0, 0, 2, 1]),
     "doubled": f32([1, 1, 2, 1.5]),
+    "twice": f32([1, 1, 2, 2]),
     "picks": np.array([3, 0, 0, 5]),
     "last": np.array([-1]),
     "second": np.array([1]),
-    "halves": np.array([0, 2, 4, 36]),
+    "halves": np.array([0, 2, 4, 6, 6]),
     "bytes": integers(8, 8, 3, 3, dtype="int8"),
     "s": f32(0.02),
     "t": f32(0.05),
@@ -181,6 +182,25 @@ def test_split_and_concat_make_no_copies(device):
         e = MatMul(b, matrix) m = Concat<axis=1>(e, d) y = MatMul(m, matrix)"""
     )
     assert launches(model, device) == len(contractions(model, device)) == 4
+    assert_same_results(model, device, "fusion")
+
+
+RESAMPLED = {
+    "nearest": "r = Resize(c, , twice)",
+    "linear": 'r = Resize<mode="linear">(c, , doubled)',
+    "reflected": 'r = Pad<mode="reflect">(c, margins)',
+    "shuffled channels": """a = Reshape(c, halves) b = Transpose<perm=[0,2,1,3,4]>(a) n = Shape(c)
+        r = Reshape(b, n)""",
+}
+
+
+@pytest.mark.parametrize("case", RESAMPLED)
+def test_channels_stay_innermost_between_convolutions(case, device):
+    model = model_of(
+        f"c = Conv<pads=[1,1,1,1]>(x, filters) {RESAMPLED[case]} e = Concat<axis=0>(r, r) y = Conv(e, filters)"
+    )
+    (load,) = terms.loads(contractions(model, device)[-1].x)
+    assert load.strides[-1] == 1
     assert_same_results(model, device, "fusion")
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from kernlet.core.sizes import Shape
+from kernlet.core import sizes
+from kernlet.core.sizes import Shape, Size
 from kernlet.core.strided import Strided
 from kernlet.kernels import terms
 from kernlet.kernels.terms import Term
@@ -99,4 +100,25 @@ class Lazy:
         if isinstance(self.anchor, terms.Contraction):
             return Strided.dense(self.shape)
         source = terms.main_view(self.anchor.shape if self.anchor else self.shape, self.term)
-        return dense_in_order(self.shape, terms.memory_order(source, range(len(self.shape))))
+        return self._following(self.shape, source)
+
+    def merged_layout(self, shape: Shape) -> Strided:
+        """The layout that follows the kernel's reads, once a reshape has merged neighbouring axes."""
+        source = terms.main_view(self.shape, self.term)
+        axes, strides = list(zip(source.shape, source.strides, strict=True)), []
+        for size in shape:
+            group: list[tuple[Size, Size]] = []
+            while sizes.product(length for length, _ in group) != size:
+                if not axes:
+                    return Strided.dense(shape)
+                group.append(axes.pop(0))
+            moving = [stride for _, stride in group if stride != 0]
+            strides.append(min(moving, key=lambda stride: abs(sizes.guess(stride)), default=0))
+        return self._following(shape, Strided.of(shape, strides))
+
+    def _following(self, shape: Shape, source: Strided) -> Strided:
+        # A gathered axis has stride 0 and yet moves, by more than the axis whose elements are neighbours.
+        gathers = any(load.args for load in terms.loads(self.term))
+        inner = [axis for axis, stride in enumerate(source.strides) if gathers and stride == 1][-1:]
+        outer = [axis for axis in range(len(shape)) if axis not in inner]
+        return dense_in_order(shape, terms.memory_order(source, outer) + inner)

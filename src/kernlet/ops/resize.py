@@ -25,7 +25,7 @@ from kernlet.graph.value import Value
 from kernlet.ops.operands import axes_of, choice, number, real, stored, tensor
 from kernlet.ops.pooling import as_floats, from_floats
 from kernlet.ops.registry import operator
-from kernlet.ops.shapes import repeat, shape_of, taken
+from kernlet.ops.shapes import repeat, repeated, shape_of, taken
 from kernlet.ops.windows import channels_first
 
 _COORDINATES = (
@@ -246,15 +246,18 @@ def resize(
 
     result = x if mode == "nearest" else as_floats(x)
     inside = p.literal(True, dt.bool_)
+    counts: list[Size] = [1] * x.rank  # of plain repetitions, which one copy makes for all axes
     for plan in plans:
         sources = plan.sources(coordinates)
         if mode != "nearest":
             result = Filter(cubic, antialias, exclude_outside).interpolate(result, plan, sources)
         elif (factor := plan.whole_factor) is not None and _repeats(coordinates, rounding):
-            result = repeat(result, factor, plan.axis)
+            counts[plan.axis] = factor
         else:
             result = nearest(result, plan.axis, sources, rounding)
         inside = inside & plan.along((sources >= 0) & (sources <= plan.old - 1), x.rank)
+    if any(count != 1 for count in counts):
+        result = repeated(result, counts, each_element=True)
     if cropping:
         result = real(result)
         result = p.where(
