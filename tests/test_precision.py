@@ -72,6 +72,19 @@ def test_a_depth_that_is_known_only_at_run_time(any_cpu_rounds):
         np.testing.assert_allclose(program(x, w), rounded(x) @ rounded(w), **SUM_ERROR)
 
 
+def test_attention_over_a_long_sequence(any_cpu_rounds):
+    def attend(q, k, v):
+        return kl.matmul(kl.softmax(kl.matmul(q, k), axis=-1), v)
+
+    q, k, v = floats(2, 257, 9), floats(2, 9, 257), floats(2, 257, 12)
+    infos = [kl.TensorInfo(x.shape, "float32") for x in (q, k, v)]
+    got = kl.configure(attend, *infos, precision="bfloat16")(q, k, v)
+    powers = np.exp(rounded(q) @ rounded(k))
+    shares = powers / powers.sum(-1, keepdims=True)
+    # Each share is rounded, by at most a part in 256.
+    assert (np.abs(got - shares @ rounded(v)) <= shares @ np.abs(v) / 256).all()
+
+
 def test_depthwise_layers_softmax_and_results_stay_in_float32(any_cpu_rounds):
     x, expand, taps = floats(1, 8, 9, 11), floats(24, 8, 1, 1), floats(24, 1, 3, 3)
 

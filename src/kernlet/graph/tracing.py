@@ -27,7 +27,7 @@ class Graph:
     shared: set[Value] = field(default_factory=set)  # see `is_shared`
 
     def rewritten(self, rule: Callable[[Value], Value | None], only: Container[Value] | None = None) -> Graph:
-        """Replaces each value, or `only` some, by what `rule` gives for it, if anything. It sees new inputs."""
+        """Replaces each value, or `only` some, by what `rule` gives, if anything. It sees new inputs."""
         new: dict[Value, Value] = {}
         order = in_order(self.outputs.values())
         uses = Counter([*self.outputs.values(), *(source for value in order for source in value.inputs)])

@@ -29,7 +29,7 @@ def intrinsics(features: Collection[str]) -> dict[str, Callable[..., Typed]]:
 
 
 def _x86_intrinsics(features: Collection[str]) -> dict[str, Callable[..., Typed]]:
-    table = {
+    table: dict[str, Callable[..., Typed]] = {
         "settled": _by_register(partial(_settled, "v")),
         "round_to_int": _by_register(_x86_round),
         "narrow": _x86_narrow,
@@ -47,6 +47,7 @@ def _x86_intrinsics(features: Collection[str]) -> dict[str, Callable[..., Typed]
 
 def _arm_intrinsics(features: Collection[str]) -> dict[str, Callable[..., Typed]]:
     table = {
+        "settled": _by_register(partial(_settled, "w")),
         "round_to_int": _by_register(_arm_round),
         "narrow_saturating": _arm_narrow,
         "multiply_add_int16": _by_register(_arm_widening),

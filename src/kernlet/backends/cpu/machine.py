@@ -57,7 +57,7 @@ class Machine:
             return link(self._llvm.emit_object(self._module(text)), entries)
 
     def features(self) -> list[str]:
-        """Found by looking at what LLVM emits for a few probes: it cannot list the features of a named CPU."""
+        """Found in what LLVM emits for a few probes: it cannot list the features of a named CPU."""
         functions = (
             f"define void @f{i}(ptr %p, ptr %q) #0 {{\n{body}\nret void\n}}" for i, body in enumerate(_PROBES)
         )
@@ -101,7 +101,8 @@ def _is_known(cpu: str) -> bool:
 
 def _byte_dot(left: str, right: str) -> str:
     return (
-        f"%a = load <64 x i8>, ptr %p\n %b = load <64 x i8>, ptr %q\n %c = {left} <64 x i8> %a to <64 x i32>\n"
+        "%a = load <64 x i8>, ptr %p\n %b = load <64 x i8>, ptr %q\n"
+        f"%c = {left} <64 x i8> %a to <64 x i32>\n"
         f"%d = {right} <64 x i8> %b to <64 x i32>\n %e = mul <64 x i32> %c, %d\n"
         "%f = call i32 @llvm.vector.reduce.add.v64i32(<64 x i32> %e)\n store i32 %f, ptr %p"
     )
@@ -126,7 +127,7 @@ _SIGNS = {
     "avx512": r"vpaddb.*%zmm",
     "f16c": r"vcvtph2ps",
     "vnni": r"vpdpbusd",
-    "avx512bf16": r"(?<!\{vex\}\t)vcvtne2?ps2bf16",
+    "avx512bf16": r"(?<!\{vex\}\t)vcvtne2?ps2bf16",  # AVX-NE-CONVERT has the conversion but no dot product
     "neon": r"frintm",
     "dotprod": r"\bsdot",
     "i8mm": r"\busdot",

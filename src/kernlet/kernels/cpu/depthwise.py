@@ -253,9 +253,10 @@ class _Nest:
             else:
                 columns = [b.min(first + i, self.width - 1) for i in range(at_once)]
             bias = bias_at(b, self.bias, channel, count)
-            totals = [
-                b.var(widened(b.const(0, words.sum_type) if bias is None else bias, lanes)) for _ in columns
-            ]
+            initial = widened(b.const(0, words.sum_type) if bias is None else bias, lanes)
+            # A variable for each register: LLVM carries one of three registers around a loop lane by lane.
+            parts = [slice(start, start + self.lanes) for start in range(0, lanes, self.lanes)]
+            totals = [[b.var(initial[part]) for part in parts] for _ in columns]
 
             def add_taps(tap_row: Operand, tap_words: Sequence[Operand]) -> None:
                 line = first_line + b.value(tap_row) * spec.dilations[0]
@@ -264,11 +265,13 @@ class _Nest:
                     tap = (b.value(tap_row) * self.row_words + word) * (_padded(self.channels) * words.depth)
                     w = b.load(weights, taps_start + tap, lanes, dtype=words.dtype)
                     offset = word * (self.word_taps * spec.dilations[1]) + (self.word_taps - 1)
-                    for column, total in zip(columns, totals, strict=True):
+                    for column, sums in zip(columns, totals, strict=True):
                         position = self._ring_at(line, column * spec.strides[1] + offset)
                         if position not in loaded:
                             loaded[position] = b.load(self.ring, position, lanes)
-                        total.set(settled(words.multiply_add(total.get(), loaded[position], w)))
+                        for total, part in zip(sums, parts, strict=True):
+                            x = loaded[position][part]
+                            total.set(settled(words.multiply_add(total.get(), x, w[part])))
 
             if spec.taps[0] * self.row_words <= _MOST_UNROLLED_TAPS:
                 for tap_row in range(spec.taps[0]):
@@ -281,11 +284,13 @@ class _Nest:
                     add_taps(tap, [word])
             row = self.first_row + first_line // spec.strides[0]
             places = [[*self.image, row, column, channel] for column in columns]
-            store_tile(b, self.job, places, [total.get()[:count] for total in totals])
+            results = [b.join([total.get() for total in sums])[:count] for sums in totals]
+            store_tile(b, self.job, places, results)
 
     def _columns_at_once(self, vectors: int) -> int:
         """Enough independent sums to hide their latency, with little of the row computed twice."""
         width = max(sizes.guess(self.width), 1)
-        slack = 0 if "settled" in self.b.target.intrinsics else 2  # for the loads that LLVM then hoists
-        most = min((self.b.target.registers - slack) // 2 // vectors, 8, width)
+        # Neighbouring columns share loaded words, and only x86 can leave those in memory.
+        spare = 2 if self.b.target.multiplies_by_lane and self.word_taps == 1 else 0
+        most = min((self.b.target.registers - spare) // 2 // vectors, 8, width)
         return min(range(most, 0, -1), key=lambda count: -(-width // count) * (count + 1))
