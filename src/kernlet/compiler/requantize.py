@@ -173,4 +173,8 @@ def fold_into_quantize(node: Value) -> Value | None:
         rounded, narrow = p.apply("round", steps, dtype=dt.int32), "narrow_saturating"
     else:
         rounded, narrow = p.apply("round_between", steps, low, high, dtype=dt.int32), "narrow"
-    return p.expand(p.apply(narrow, rounded + p.cast(zero, dt.int32), dtype=node.dtype), node.shape)
+    zeros = fold.known_numbers(zero)
+    # After a ReLU the zero point is the type's lowest value, and then it often costs nothing to add.
+    is_lowest = narrow != "narrow" and zeros is not None and (zeros == node.dtype.lowest).all()
+    rounded += node.dtype.lowest if is_lowest else p.cast(zero, dt.int32)
+    return p.expand(p.apply(narrow, rounded, dtype=node.dtype), node.shape)

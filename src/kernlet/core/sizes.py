@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -36,6 +36,7 @@ class Atom(NamedTuple):
 
 Monomial: TypeAlias = frozenset[tuple[Atom, int]]  # atoms with their powers
 _ONE: Monomial = frozenset()
+_DEEPEST_SHOWN = 6  # a formula's text may double with each layer that it has passed through
 _LONGEST_TEXT = 120
 
 
@@ -127,7 +128,11 @@ class Expr:
     @cached_property
     def guess(self) -> int:
         def atom_guess(atom: Atom) -> int:
-            return 64 if atom.function == "symbol" else FUNCTIONS[atom.function](*map(guess, atom.args))
+            return (
+                atom.args[1]
+                if atom.function == "symbol"
+                else FUNCTIONS[atom.function](*map(guess, atom.args))
+            )
 
         return sum(
             factor * math.prod(atom_guess(atom) ** power for atom, power in monomial)
@@ -135,22 +140,22 @@ class Expr:
         )
 
     def __repr__(self) -> str:
-        return self._text
+        return _shown(self, _DEEPEST_SHOWN)
 
-    @cached_property
-    def _text(self) -> str:
-        def show(atom: Atom) -> str:
-            if atom.function == "symbol":
-                return atom.args[0]
-            # A layer may use its input's size several times, so the whole text can grow exponentially.
-            args = repr(atom.args)
-            return atom.function + (args if len(args) <= _LONGEST_TEXT else "(...)")
 
-        parts = []
-        for monomial, factor in self.terms.items():
-            names = sorted(show(atom) for atom, power in monomial for _ in range(power))
-            parts.append("*".join(names if factor == 1 and names else [str(factor), *names]))
-        return " + ".join(parts).replace("+ -", "- ")
+def _shown(size: Size, depth: int) -> str:
+    def show(atom: Atom) -> str:
+        if atom.function == "symbol":
+            return atom.args[0]
+        return (
+            f"{atom.function}({', '.join(_shown(arg, depth - 1) for arg in atom.args) if depth else '...'})"
+        )
+
+    parts = []
+    for monomial, factor in _terms(size).items():
+        names = sorted(show(atom) for atom, power in monomial for _ in range(power))
+        parts.append("*".join(names if factor == 1 and names else [str(factor), *names]))
+    return " + ".join(parts).replace("+ -", "- ")
 
 
 def _terms(size: Size) -> dict[Monomial, int]:
@@ -176,6 +181,8 @@ def _atom(function: str, *args: Any) -> Expr:
     args = tuple(
         _arguments.setdefault(frozenset(a.terms.items()), a) if isinstance(a, Expr) else a for a in args
     )
+    for arg in () if function == "symbol" else args:
+        bounds(arg), guess(arg)  # remembered from now on, so that no depth of nesting leads to recursion
     return Expr({frozenset({(Atom(function, args), 1)}): 1})
 
 
@@ -206,11 +213,24 @@ def _floordiv(a: Size, b: Size) -> Size:
     return whole + (rest // b if isinstance(rest, int) else _atom("floordiv", rest, b))
 
 
-def symbol(name: str) -> Expr:
-    return _atom("symbol", name)
+def symbol(name: str, typical: int = 64) -> Expr:
+    return _atom("symbol", name, typical)
 
 
-THREADS = symbol(" threads")  # how many threads run the Program; the space keeps it apart from users' names
+def input_symbols(shapes: Collection[Sequence[int | str]]) -> dict[str, Expr]:
+    """A symbol for each name in a model's inputs. Its place tells a batch from an image's side or a length."""
+    found: dict[str, Expr] = {}
+    for shape in shapes:
+        for axis, name in enumerate(shape):
+            if isinstance(name, str) and name not in found:
+                is_batch = axis == 0 and len(shape) > 1
+                found[name] = symbol(name, 2 if is_batch else 256 if len(shape) > 3 else 64)
+    return found
+
+
+THREADS = symbol(
+    " threads", 4
+)  # how many threads run the Program; the space keeps it apart from users' names
 STEP = symbol(" step")  # how many steps a loop has taken
 
 

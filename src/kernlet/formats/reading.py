@@ -12,7 +12,7 @@ from kernlet.core.errors import Error, ModelError, UnsupportedError, ValidationE
 from kernlet.core.sizes import Shape
 from kernlet.graph import fold
 from kernlet.graph.tracing import subject
-from kernlet.graph.value import Value
+from kernlet.graph.value import Value, in_order
 
 Key: TypeAlias = Hashable  # how a format refers to a tensor: a name or an index
 Converter: TypeAlias = Callable[..., Value | Sequence[Value | None] | None]  # takes a node's inputs, in order
@@ -59,9 +59,13 @@ def listed(names: Iterable[str]) -> str:
 def contents(x: Value, meaning: str) -> Any:
     """An input that acts as an attribute, as nested lists of numbers and Sizes."""
     array = fold.known(x)
-    if array is None:
+    if array is not None:
+        return array.tolist()
+    if any(source.op == "input" for source in in_order([x])):
         raise UnsupportedError(f"{meaning} computed from the contents of an input")
-    return array.tolist()
+    raise UnsupportedError(
+        f"{meaning} that cannot be worked out on loading; pinning sizes with shapes= may help"
+    )
 
 
 def numbers(x: Value, meaning: str) -> list[Any]:
@@ -89,10 +93,9 @@ def input_shapes(
             for given, size in zip(shape, wanted, strict=True)
         ):
             raise ValidationError(f"got the shape {shape!r} for {name!r}, expected {wanted}")
+    symbols = sizes.input_symbols(declared.values())
     return {
-        name: tuple(
-            numbers.get(size, sizes.symbol(size)) if isinstance(size, str) else size for size in shape
-        )
+        name: tuple(numbers.get(size, symbols[size]) if isinstance(size, str) else size for size in shape)
         for name, shape in declared.items()
     }
 

@@ -23,6 +23,7 @@ from kernlet.kernels.cpu import band
 from kernlet.kernels.cpu.sweep import first_lanes
 from kernlet.kernels.cpu.tiles import (
     Multiplier,
+    Turn,
     bias_at,
     choose_tile,
     dense_words,
@@ -107,9 +108,9 @@ class Dense:
         places: Sequence[Sequence[Operand]],
         channel: Instr,
         count: int,
-        turn: tuple[Instr, Operand] | None = None,
+        turn: Turn | None = None,
     ) -> list[Instr]:
-        """`count` channels from `channel` on, for each row and column. `turn`: which of how many such tiles this is."""
+        """`count` channels from `channel` on, for each row and column."""
         b, multiplier, (stride_y, stride_x) = self.b, self._multiplier, self.spec.strides
         starts = [
             self._band.at(b.value(row) * stride_y, b.value(column) * stride_x) for row, column in places
@@ -119,14 +120,27 @@ class Dense:
             -(-count // self.lanes),
         )
         ahead = None
-        if turn is not None and sizes.guess(self.weight_bytes) > b.target.l2_bytes // 4:
-            ahead = multiplier.prefetch_plan(panel + vectors * multiplier.panel_elements, vectors, *turn)
+        if (
+            turn
+            and sizes.guess(turn.expected_count) > 1
+            and sizes.guess(self.weight_bytes) > b.target.l2_bytes // 4
+        ):
+            ahead = multiplier.prefetch_plan(panel + vectors * multiplier.panel_elements, vectors, turn)
         return [
             total[:count]
             for total in multiplier.tile(
                 starts, panel, vectors, ahead, bias_at(b, self._bias, channel, count)
             )
         ]
+
+
+def fewest_shares(bands: Size) -> Size:
+    """That keep all threads equally busy."""
+    return sizes.select(
+        sizes.equal(bands % THREADS, 0),
+        1,
+        sizes.select(sizes.less(bands, THREADS), sizes.ceil_div(THREADS, bands), 2),
+    )
 
 
 def partition(
@@ -150,12 +164,11 @@ def partition(
     bands = sizes.select(
         by_pixels, sizes.round_up(sizes.maximum(bands, shared_out) * images, THREADS) // images, bands
     )
+    bands = sizes.maximum(bands, sizes.ceil_div(THREADS, images * sizes.maximum(blocks, 1)))
     length = sizes.ceil_div(tiles, sizes.maximum(bands, 1))
     tasks = images * sizes.ceil_div(tiles, length)
     # Every share copies the band again.
-    shares = (
-        sizes.select(sizes.equal(tasks % THREADS, 0), 1, THREADS) if copies else sizes.ceil_div(wanted, tasks)
-    )
+    shares = fewest_shares(tasks) if copies else sizes.ceil_div(wanted, tasks)
     is_enough = sizes.either(by_pixels * sizes.less(THREADS - 1, tasks), sizes.less(4 * wanted, tasks))
     return length, sizes.clamp(sizes.select(is_enough, 1, shares), 1, sizes.maximum(blocks, 1))
 
@@ -205,7 +218,9 @@ def _build(job: Job, target: Target, expected_pixels: Size) -> Built:
 
         def write(pixel: Instr, block: Instr, count: int) -> None:
             places = tile_places(b, pixel, tile.pixels, dense.height, dense.width)
-            turn = (pixel - start) // tile.pixels, (stop - start + (tile.pixels - 1)) // tile.pixels
+            turns = (stop - start + (tile.pixels - 1)) // tile.pixels
+            expected = sizes.minimum(length, sizes.round_up(expected_pixels, tile.pixels)) // tile.pixels
+            turn = Turn((pixel - start) // tile.pixels, turns, expected)
             totals = dense.tile(places, block * width, count, turn)
             store_tile(b, job, [[*image, *place, block * width] for place in places], totals)
 

@@ -23,8 +23,8 @@ from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.target import Target
 from kernlet.kernels import terms
 from kernlet.kernels.cpu.band import thread_scratch
-from kernlet.kernels.cpu.dense import Dense, store_tile
-from kernlet.kernels.cpu.tiles import bias_at, choose_tile, for_blocks, lanes_of, widened, without_bias
+from kernlet.kernels.cpu.dense import Dense, fewest_shares, store_tile
+from kernlet.kernels.cpu.tiles import Turn, bias_at, choose_tile, for_blocks, lanes_of, widened, without_bias
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.terms import Contraction, Job, Term
 from kernlet.kernels.words import Words, permute_last, split_axis
@@ -55,6 +55,23 @@ def build(job: Job, target: Target) -> Built:
     return _Nest(job, target).build()
 
 
+def _with_other_sign(flip: Term) -> Term | None:
+    """Adds 128 to the zero point, instead of flipping a sign bit later. After a ReLU that makes it 0."""
+    source, bits = flip.args
+    if source.attr != "cast" or source.args[0].attr != "narrow_saturating" or flip.dtype is not dt.uint8:
+        return None
+    total = source.args[0].args[0]
+    if (
+        bits.attr != 128
+        or source.args[0].dtype is not dt.int8
+        or total.attr != "add"
+        or total.args[1].op != "literal"
+    ):
+        return None
+    zero = replace(total.args[1], attr=total.args[1].attr + 128)
+    return terms.clamped(replace(total, args=(total.args[0], zero)), dt.uint8)
+
+
 def _low_bits(x: Term) -> Term:
     """A term with the same low bits that skips packing integers only to unpack them."""
     if x.op != "apply":
@@ -66,6 +83,8 @@ def _low_bits(x: Term) -> Term:
     if x.attr == "cast" and x.args[0].dtype.is_integer and x.args[0].dtype.size == x.dtype.size:
         return _low_bits(x.args[0])
     if x.attr == "xor" and x.args[1].op == "literal":
+        if (flipped := _with_other_sign(x)) is not None:
+            return flipped
         inner = _low_bits(x.args[0])
         return Term("apply", inner.dtype, (inner, replace(x.args[1], dtype=inner.dtype)), "xor")
     return x
@@ -118,11 +137,18 @@ class _Nest:
         bands = sizes.maximum(sizes.ceil_div(self.height, fitting), 1)
         # Threads keep to their own rows, as in the layers around this one, unless that repeats too much.
         even = sizes.round_up(bands * images, THREADS) // images
-        bands = sizes.select(sizes.less(self.height, even * thinnest * 3 // 4), bands, even)
+        most = sizes.maximum(self.height * 4 // (3 * max(thinnest, 1)), bands)
+        half = sizes.maximum(even // 2, 1)
+        bands = sizes.select(
+            sizes.less(most, even),
+            sizes.maximum(sizes.select(sizes.less(most, half), half // 2, half), bands),
+            even,
+        )
+        bands = sizes.maximum(bands, sizes.ceil_div(THREADS, images * sizes.maximum(self.blocks, 1)))
         rows = sizes.maximum(sizes.ceil_div(self.height, sizes.maximum(bands, 1)), 1)
         tasks = sizes.maximum(images * sizes.ceil_div(self.height, rows), 1)
         if self.source and not self.source.reads_in_place:  # every share copies the band again
-            shares = sizes.select(sizes.equal(tasks % THREADS, 0), 1, THREADS)
+            shares = fewest_shares(tasks)
         else:
             shares = sizes.ceil_div(8 * THREADS, tasks)
         return rows, sizes.clamp(shares, 1, sizes.maximum(self.blocks, 1))
@@ -231,7 +257,11 @@ class _Nest:
             with b.loop(start, stop, pixels) as first:
                 columns = [first + i for i in range(pixels)]
                 per_line = sizes.ceil_div(width, self.tile.pixels)
-                turn = line * per_line + first // self.tile.pixels, self.lines * per_line
+                turn = Turn(
+                    line * per_line + first // self.tile.pixels,
+                    self.lines * per_line,
+                    source.height * per_line,
+                )
                 totals = source.tile([(row, column) for column in columns], channel, count, turn)
                 for column, total in zip(columns, totals, strict=True):
                     element(column, total)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
@@ -10,7 +11,7 @@ from kernlet.core.sizes import THREADS, Size
 from kernlet.graph.functions import FUNCTIONS
 from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.target import Target
-from kernlet.kernels import normalize, terms
+from kernlet.kernels import elements, normalize, terms
 from kernlet.kernels.cpu.sweep import first_lanes, lanes_for, register_lanes, sweep
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.normalize import Reduction
@@ -20,11 +21,17 @@ from kernlet.kernels.terms import Job, Term
 
 _SHARE_ELEMENTS = 16384  # a smaller share of an axis does not repay the second stage
 _TASK_ELEMENTS = 4096
+_TINY_ROW = 4  # elements; several such rows fit a vector
+_STREAMS = 8  # rows read side by side: the hardware's prefetcher follows only so many
+_SHORTEST_STREAM, _LONGEST_STREAM = 256, 4096  # elements; the sums of the longest fill the first cache
 _SHORT_ROW = 16  # vectors; shorter rows gain nothing from several accumulators
 
 
 def reduce_kernels(job: Job, target: Target) -> list[Built]:
-    nest = ReduceNest(Emitter(target), normalize.reduce_job(job))
+    reduction = normalize.reduce_job(job)
+    if sizes.at_most(sizes.product(reduction.reduced), _TINY_ROW) and reduction.kept[-1] != 1:
+        reduction = reduction._replace(along_reduced=False)
+    nest = ReduceNest(Emitter(target), reduction)
     return [nest.build(), *([nest.partials.second_stage(target)] if nest.shares != 1 else [])]
 
 
@@ -40,14 +47,29 @@ class ReduceNest:
         is_light = all(terms.cost(fold) < 8 and not fold.attr.startswith("arg") for fold in reduction.folds)
         self.wide = self.lanes * (4 if is_light else 2)
         length = sizes.product(self.reduced)
+        self.streams_rows = (
+            len(reduction.folds) == 1
+            and not reduction.spreads
+            and not sizes.at_most(self.kept[-1], self.wide)
+            and not sizes.at_most(length, _STREAMS)
+        )
         if reduction.along_reduced:
             self.block = sizes.maximum(_TASK_ELEMENTS // sizes.maximum(length, 1), 1)
         else:
+            columns = self.kept[-1]
             self.block = self.wide = (
-                min(self.wide, self.kept[-1]) if isinstance(self.kept[-1], int) else self.wide
+                max(min(self.wide, columns), 1) if isinstance(columns, int) else self.wide
             )
-            self.wide = max(self.wide, 1)
-            length = length * self.wide
+            if self.streams_rows:
+                shared_out = sizes.minimum(
+                    sizes.ceil_div(2 * THREADS, sizes.maximum(sizes.product(self.kept[:-1]), 1)),
+                    columns // _SHORTEST_STREAM,
+                )
+                pieces = sizes.maximum(
+                    sizes.maximum(sizes.ceil_div(columns, _LONGEST_STREAM - self.wide), shared_out), 1
+                )
+                self.block = sizes.round_up(sizes.ceil_div(columns, pieces), self.wide)
+            length = length * self.block
         self.extents = [*self.kept[:-1], sizes.ceil_div(self.kept[-1], sizes.maximum(self.block, 1))]
         self.shares: Size = 1
         if (
@@ -94,16 +116,65 @@ class ReduceNest:
 
     def _columns(self, outer: list[Instr], first: Instr, count: Size) -> None:
         b = self.b
+
+        def whole_vectors() -> None:
+            if self.streams_rows:
+                self._stream_rows(outer, first, count)
+            else:
+                self._finish([*outer, b.min(first, count - self.wide)], self.wide, None)
+
         if sizes.at_most(self.wide, count):
-            self._finish([*outer, b.min(first, count - self.wide)], self.wide, None)
+            whole_vectors()
             return
         with b.when(b.size(count) >= self.wide):
-            self._finish([*outer, b.min(first, count - self.wide)], self.wide, None)
+            whole_vectors()
         with b.otherwise(), b.loop(0, count, self.lanes) as column:
             self._finish([*outer, column], self.lanes, first_lanes(b, count - column, self.lanes))
 
-    def _finish(self, kept: list[Instr], lanes: int, mask: Instr | None) -> None:
-        """Computes and stores all that belongs to these kept coordinates."""
+    def _stream_rows(self, outer: list[Instr], first: Instr, count: Size) -> None:
+        """Reads a few rows at a time from end to end, with the results so far in memory."""
+        b, wide, (fold,) = self.b, self.wide, self.reduction.folds
+        body, inner = fold.args[0], sizes.product(self.reduced[1:])
+        reducer = Reducer(b, fold.attr, body.dtype)
+        is_float_sum = fold.attr == "sum" and body.dtype is dt.float32
+        overall = Reducer(b, fold.attr, dt.float64) if is_float_sum else reducer  # accurate however many rows
+        arrays = [b.array(elements.memory_type(dtype), _LONGEST_STREAM) for dtype in overall.state_types]
+
+        def for_vectors() -> Any:
+            return b.loop(0, b.min(self.block, count - first), wide)
+
+        def kept(i: Instr) -> list[Instr]:
+            return [*outer, b.min(first + i, count - wide)]
+
+        def save(i: Instr, state: State) -> None:
+            for array, part in zip(arrays, state, strict=True):
+                b.store(array, i, part.cast(array.dtype))
+
+        def saved(i: Instr, types: Sequence[dt.DType]) -> State:
+            return tuple(
+                b.load(array, i, wide).cast(dtype) for array, dtype in zip(arrays, types, strict=True)
+            )
+
+        with for_vectors() as i:
+            save(i, overall.start(wide))
+        with b.loop(self.start * inner, self.stop * inner, _STREAMS) as row, for_vectors() as i:
+
+            def element(position: Instr) -> State:
+                point = Point(b, [*kept(i), *b.unravel(position, self.reduced)], len(outer), wide)
+                return reducer.element(point.vector(body), lambda: position)
+
+            total = reducer.variables(reducer.start(wide) if is_float_sum else saved(i, reducer.state_types))
+            with b.loop(row, b.min(row + _STREAMS, self.stop * inner)) as position:
+                reducer.update(total, element(position))
+            if is_float_sum:
+                save(i, (saved(i, overall.state_types)[0] + total[0].get().cast(dt.float64),))
+            else:
+                save(i, read(total))
+        with for_vectors() as i:
+            self._finish(kept(i), wide, None, saved(i, reducer.state_types))
+
+    def _finish(self, kept: list[Instr], lanes: int, mask: Instr | None, known: State | None = None) -> None:
+        """Computes and stores all that belongs to these kept coordinates. `known` is the one fold's state."""
         b, job = self.b, self.job
         given: dict[Term, Instr] = {}
 
@@ -114,7 +185,7 @@ class ReduceNest:
             return Point(b, [*kept, *reduced], -1, lanes, mask, given)
 
         for fold in self.reduction.folds:
-            state = (
+            state = known or (
                 self._along(fold, along)
                 if self.reduction.along_reduced
                 else self._across(fold, across, lanes)
@@ -157,11 +228,9 @@ class ReduceNest:
             # The hardware follows only a few streams, and each row here is one.
             for load in terms.loads(body):
                 if load.is_plain_load and load.view and point.step(load.view) == 1 and point.mask is None:
-                    for ahead in range(0, lanes, 64 // load.dtype.size):
-                        b.prefetch(
-                            b.buffer_of(load.attr, load.dtype),
-                            point.position(load.view) + (2 * lanes + ahead),
-                        )
+                    buffer, first = b.buffer_of(load.attr, load.dtype), point.position(load.view)
+                    for ahead in range(2 * lanes, 3 * lanes, 64 // load.dtype.size):
+                        b.prefetch(buffer, first + ahead)
             return reducer.element(point.vector(body), lambda: position)
 
         return reducer.over(

@@ -29,6 +29,20 @@ class Tile(NamedTuple):
     vectors: int
 
 
+class Turn(NamedTuple):
+    """Which of the tiles that use the same weights one is."""
+
+    number: Instr
+    count: Operand
+    expected_count: Size
+
+
+class Prefetch(NamedTuple):
+    start: Instr
+    advance: Instr  # for each word
+    expected_advance: int
+
+
 def dense_words(x_type: dt.DType, w_type: dt.DType, target: Target) -> Words:
     has_matrices = matrix_name(x_type, w_type) in target.intrinsics
     return Words(x_type, w_type, 8) if has_matrices else Words.on(target, x_type, w_type)
@@ -144,13 +158,10 @@ class Multiplier(NamedTuple):
         starts: Sequence[Instr],
         panel: Instr,
         vectors: int,
-        ahead: tuple[Instr, Operand] | None = None,
+        ahead: Prefetch | None = None,
         bias: Instr | None = None,
     ) -> list[Instr]:
-        """For each pixel's start, the sums of that many consecutive panels as one vector.
-
-        `ahead` is where to prefetch weights from, and how far to advance for each word.
-        """
+        """For each pixel's start, the sums of that many consecutive panels as one vector."""
         b, words, lanes = self.b, self.words, lanes_of(self.words, self.b.target)
         initial = widened(b.const(0, words.sum_type) if bias is None else bias, vectors * lanes)
         # A register holds the sums of `words.rows` pixels, and so that many times fewer channels.
@@ -159,7 +170,7 @@ class Multiplier(NamedTuple):
             [b.var(b.join([initial[at : at + width]] * rows)) for at in range(0, vectors * lanes, width)]
             for _ in starts[::rows]
         ]
-        fetched = None if ahead is None else b.var(ahead[0])
+        fetched = None if ahead is None else b.var(ahead.start)
         firsts = [panel + vector * self.panel_elements for vector in range(vectors)]
         if self.last_panel is not None:
             firsts[1:] = [b.min(first, self.last_panel) for first in firsts[1:]]
@@ -193,8 +204,10 @@ class Multiplier(NamedTuple):
             for begin, end, unroll, mask in self._stretches(at_once):
                 with b.loop(begin, end, unroll) as first:
                     if fetched is not None and ahead is not None:
-                        b.prefetch(self.weights, fetched.get(), level=2)
-                        fetched.set(fetched.get() + b.value(ahead[1]) * unroll)
+                        line = 64 // self.weights.dtype.size
+                        for offset in range(0, ahead.expected_advance * unroll, line):
+                            b.prefetch(self.weights, fetched.get() + offset, level=2)
+                        fetched.set(fetched.get() + ahead.advance * unroll)
                     together = min(at_once, 1 << unroll.bit_length() - 1)  # no load takes three words
                     for word in range(0, unroll, together):
                         add_words(first + word, min(together, unroll - word), mask)
@@ -230,15 +243,15 @@ class Multiplier(NamedTuple):
             stretches.append((whole, self.run_words, 1, (b.const(1, words.dtype) << bits) - 1))
         return [stretch for stretch in stretches if stretch[0] != stretch[1]]
 
-    def prefetch_plan(
-        self, next_panel: Instr, vectors: int, number: Instr, count: Operand
-    ) -> tuple[Instr, Instr]:
-        """Spreads fetching the next panels over the `count` tiles that use these, of which this is one.
+    def prefetch_plan(self, next_panel: Instr, vectors: int, turn: Turn) -> Prefetch:
+        """Spreads fetching the next panels over the tiles that use these.
 
         Otherwise memory would be busy during the first tile, and idle during the others.
         """
-        advance = (self.b.value(count) + (vectors * self.step_elements - 1)) // count
-        return next_panel + number * advance * (self.runs * self.run_words), advance
+        step = vectors * self.step_elements
+        advance = (self.b.value(turn.count) + (step - 1)) // turn.count
+        start = next_panel + turn.number * advance * (self.runs * self.run_words)
+        return Prefetch(start, advance, -(-step // max(sizes.guess(turn.expected_count), 1)))
 
 
 def for_blocks(

@@ -27,6 +27,7 @@ from kernlet.kernels.cpu.dense import partition, store_tile
 from kernlet.kernels.cpu.tiles import (
     Multiplier,
     Tile,
+    Turn,
     choose_tile,
     dense_words,
     for_blocks,
@@ -275,7 +276,9 @@ class _Nest:
             first, inputs = turn * tile.pixels, self.inputs_start + position * self.input_step
             starts = [inputs + b.min(first + i, self.count - 1) * self.pitch for i in range(tile.pixels)]
             ahead = (
-                multiplier.prefetch_plan(panel + 2 * panels, tile.vectors, turn, tiles)
+                multiplier.prefetch_plan(
+                    panel + 2 * panels, tile.vectors, Turn(turn, tiles, self.length // tile.pixels)
+                )
                 if self.streams
                 else None
             )
