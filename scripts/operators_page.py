@@ -34,14 +34,17 @@ FAMILIES = {
 }
 # What to pass for a required parameter, where 1 will not do.
 SAMPLES = {"axes": [0], "starts": [0], "stops": [1], "dtype": "float32", "equation": "i", "quant": QUANT}
-VECTORS = {"bias", "mean", "variance"}
-FIXED_TYPES = {"indices": "int32", "condition": "bool"}
+VECTORS = {"bias", "mean", "variance", "lengths"}
+FIXED_TYPES = {"indices": "int32", "lengths": "int32", "condition": "bool"}
+GATES = {"rnn": 1, "gru": 3, "lstm": 4}  # the rows of their weights
 
 
 def sample_arguments(operator, dtype, quant, rank):
     holds_data = (operator.tensors | operator.tensor_lists) - FIXED_TYPES.keys()
     for name, parameter in operator.signature.parameters.items():
         shape = (1,) * (1 if name in VECTORS else rank)
+        if operator.build.__name__ in GATES and name != "x":
+            shape = (GATES[operator.build.__name__], 1)
         info = kl.TensorInfo(shape, dtype, quant)
         if parameter.default is not parameter.empty:
             return

@@ -21,6 +21,5 @@ def test_ultraface_finds_faces(device):
     assert (model.run({"input": x})["scores"][..., 1] > 0.7).sum() >= 4
 
 
-@pytest.mark.parametrize("name", ["squeezenet", "shufflenet"])
-def test_a_light_graph(name, device):
-    assert_as_onnxruntime(light_graph(name), device, [floats(1, 3, 224, 224)])
+def test_squeezenet(device):
+    assert_as_onnxruntime(light_graph("squeezenet"), device, [floats(1, 3, 224, 224)])

@@ -31,10 +31,10 @@ OLD_FORMS = {
 
 
 @pytest.mark.parametrize("name", OLD_FORMS)
-def test_an_old_form(name, device):
+def test_an_old_form(name):
     opset, nodes = OLD_FORMS[name]
     model = file(f"(float[2, 4, 5, 6] x) => (y) {{ {nodes} }}", opset)
-    assert_as_onnxruntime(model, device, [floats(2, 4, 5, 6)])
+    assert_as_onnxruntime(model, "cpu", [floats(2, 4, 5, 6)])
 
 
 # The opset, and nodes that make y from x[N, 2, H, W], its shape s, and that shape as floats f.
@@ -75,12 +75,12 @@ NUMBERS = {
 
 
 @pytest.mark.parametrize("name", SHAPE_ARITHMETIC)
-def test_shape_arithmetic_serves_every_shape(name, device):
+def test_shape_arithmetic_serves_every_shape(name):
     opset, nodes = SHAPE_ARITHMETIC[name]
     model = file(
         f"(float[N, 2, H, W] x) => (y) {{ s = Shape(x) f = Cast<to=1>(s) {nodes} }}", opset, **NUMBERS
     )
-    assert_as_onnxruntime(model, device, [floats(1, 2, 4, 9)], [floats(3, 2, 10, 4)])
+    assert_as_onnxruntime(model, "cpu", [floats(1, 2, 4, 9)], [floats(3, 2, 10, 4)])
 
 
 def test_sizes_stay_small_through_many_layers_of_same_padding():

@@ -191,8 +191,15 @@ def test_a_condition_known_only_at_run_time(device):
 
 def test_pinned_shapes_decide_a_condition():
     model = branching("known", "Transpose(x)", axis=0)
-    assert "different shapes" in refusal(model)
+    assert "shapes=" in refusal(model)
     np.testing.assert_array_equal(kl.load(model, shapes={"x": (2, 3)})(X, np.array(True)), X.T)
+
+
+def test_pinned_shapes_decide_arithmetic_that_does_not_fold():
+    nodes = "n = Shape(x) f = Cast<to=1>(n) r = Sqrt(f) s = Cast<to=7>(r) y = ConstantOfShape(s)"
+    model = file(f"(float[N] x) => (y) {{ {nodes} }}")
+    assert "shapes=" in refusal(model)
+    assert kl.load(model, shapes={"x": (9,)}).outputs["y"].shape == (3,)
 
 
 def test_names_are_only_data():

@@ -197,7 +197,8 @@ RESAMPLED = {
 @pytest.mark.parametrize("case", RESAMPLED)
 def test_channels_stay_innermost_between_convolutions(case, device):
     model = model_of(
-        f"c = Conv<pads=[1,1,1,1]>(x, filters) {RESAMPLED[case]} e = Concat<axis=0>(r, r) y = Conv(e, filters)"
+        f"c = Conv<pads=[1,1,1,1]>(x, filters) {RESAMPLED[case]} e = Concat<axis=0>(r, r) "
+        "y = Conv(e, filters)"
     )
     (load,) = terms.loads(contractions(model, device)[-1].x)
     assert load.strides[-1] == 1

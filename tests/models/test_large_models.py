@@ -38,8 +38,8 @@ def test_a_classifier(name, device):
     assert_as_onnxruntime(FOLDER / f"{name}.onnx", device, [photograph("chelsea")])
 
 
-@pytest.mark.parametrize("name", ["bvlc_alexnet", "inception_v1", "densenet121"])
-def test_a_large_light_graph(name, device):
+@pytest.mark.parametrize("name", ["bvlc_alexnet", "inception_v1", "shufflenet", "densenet121"])
+def test_a_light_graph(name, device):
     assert_as_onnxruntime(light_graph(name), device, [floats(1, 3, 224, 224)])
 
 

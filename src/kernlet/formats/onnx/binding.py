@@ -51,7 +51,7 @@ def with_defaults(given: Mapping[str, AttributeProto], schema: defs.OpSchema) ->
     for name, one in specified.items():
         require(name in given or not one.required, "got no attribute {!r}, expected one", name)
         if name in given:
-            kind, wanted = map(AttributeProto.AttributeType.Name, (given[name].type, int(one.type)))
+            kind, wanted = AttributeProto.AttributeType.Name(given[name].type), str(one.type).split(".")[-1]
             require(kind == wanted, "got {} for {!r}, expected {}", kind, name, wanted)
     return {name: one.default_value for name, one in specified.items() if one.default_value.type} | {**given}
 

@@ -268,18 +268,17 @@ class Scope(reading.Walk):
                 return None
             shapes = [[getattr(x, "shape", None) for x in results] for results in (first, second)]
             if both.checks or shapes[0] != shapes[1] or None in shapes[0]:
-                raise UnsupportedError(
-                    "branches of different shapes under a condition known only at run time"
-                )
+                source = "the contents of an input" if known is None else "sizes that shapes= has not pinned"
+                raise UnsupportedError(f"branches of different shapes, chosen by {source}")
             return [where(condition, *pair) for pair in zip(first, second, strict=True)]
 
         return convert
 
     def _list_refusals(self, node: Node, bodies: Sequence[Scope]) -> None:
         """Bodies are not expanded behind a refused node, but what they lack belongs in the same error."""
-        if self.values and all(key is None or self.value(key) is not None for key in node.inputs):
+        if all(key is None or key in self.stored or self.values.get(key) is not None for key in node.inputs):
             return
-        for inner in bodies if self.refusals else ():
+        for inner in bodies:
             inner.refusals = self.refusals
             for one in inner.nodes:
                 try:
