@@ -14,10 +14,9 @@ from kernlet.ir.target import Target
 _SMALL = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7)
 _AWKWARD = (*_SMALL, 8, 9, 12, 13, 15, 16, 17, 23, 24, 31, 32, 33, 47, 48, 63, 64, 65, 97, 127, 129)
 _LONG = (255, 257, 1031, 4095, 4097, 8209, 16411, 40009, 70001)
-_MOST_ELEMENTS = 300_000
 _FLOATS = ("float32",) * 6 + ("float16", "bfloat16")
 _INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "int32", "uint32", "int64")
-_PASSES = list(planner.passes(Target(work_groups=False, vector_bytes=32)))
+_PASSES = [*planner.passes(Target(work_groups=False, vector_bytes=32)), "attention"]
 
 # How often each kind of step is taken, in each kind of graph.
 _MIXES = {
@@ -57,7 +56,8 @@ class _Generator:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.pick = self.random.choice
-        self.calls = self.pick((1, 3))
+        self.calls = self.pick((1, 1, 3, 6))
+        self.most_elements = self.pick((5_000, 30_000, 30_000, 300_000))
         self.mix = self.pick([*_MIXES, "images"])
         self.layout = self.pick(("NCHW", "NHWC"))
         self.lines, self.values = {}, [{} for _ in range(self.calls)]
@@ -90,7 +90,7 @@ class _Generator:
 
     def size(self, choices=_AWKWARD, named=0.5):
         if self.calls > 1 and self.chance(named):
-            return self.pick(choices), self.pick((0, 1, 1, *choices[:5])), self.pick(choices)
+            return tuple(self.pick((0, 1, 1) if self.chance(0.2) else choices) for _ in range(self.calls))
         return 0 if self.chance(0.01) else self.pick(choices)
 
     def quant(self, dtype):
@@ -111,7 +111,7 @@ class _Generator:
                 shape = [self.size(self.pick((_SMALL, _AWKWARD))) for _ in range(rank)]
                 if self.chance(0.15):
                     shape[self.random.randrange(rank)] = self.size(_LONG)
-            if math.prod(map(_largest, shape)) <= _MOST_ELEMENTS // 2:
+            if math.prod(map(_largest, shape)) <= self.most_elements // 2:
                 break
         if self.chance(0.3):
             dtype = self.pick(("int8", "uint8"))
@@ -122,10 +122,10 @@ class _Generator:
 
     def add(self, line):
         name = f"v{len(self.lines)}"
-        if isinstance(line, Data) and math.prod(map(_largest, line.shape)) > _MOST_ELEMENTS:
+        if isinstance(line, Data) and math.prod(map(_largest, line.shape)) > self.most_elements:
             raise ValueError("too large")
         versions = [expected(name, line, values, call) for call, values in enumerate(self.values)]
-        if max(version.value.size for version in versions) > _MOST_ELEMENTS or len(versions[0].shape) > 6:
+        if max(version.value.size for version in versions) > self.most_elements or len(versions[0].shape) > 6:
             raise ValueError("too large")
         self.lines[name] = line
         for values, version in zip(self.values, versions, strict=True):
@@ -182,8 +182,9 @@ class _Generator:
         def changed(size):
             if size == 1:
                 return self.size(_SMALL) if self.chance(0.15) else 1
-            sometimes_one = (_largest(size) if isinstance(size, int) else size[0], 1, 1)
-            return sometimes_one if self.calls > 1 and self.chance(0.1) else self.pick((size, 1))
+            if self.calls > 1 and self.chance(0.15):  # whether it is broadcast differs from call to call
+                return tuple(self.pick((int(n), 1)) for n in np.broadcast_to(size, self.calls))
+            return self.pick((size, 1))
 
         own = shape if self.chance(0.3) else [changed(size) for size in shape][self.pick((0, 0, 1, 2)) :]
         return self.earlier_like(x, fits) or self.new_like(x, own)
@@ -229,6 +230,14 @@ class _Generator:
         return condition if self.chance(0.2) else self.call("where", condition, x, self.partner(x))
 
     def convert(self, x):
+        if (
+            self.is_real(x)
+            and self.chance(0.15)
+            and isinstance(size := self.shape(x)[axis := self.axis(x)], int)
+        ):
+            scales, zero_points = ([self.pick(some) for _ in range(size)] for some in ((0.02, 0.05), (0, -9)))
+            quant = size and kl.Quant(scales, zero_points, axis)
+            return quant and self.call("dequantize", self.call("quantize", x, quant, "'int8'"))
         if self.about(x).quant and self.chance(0.6):
             return self.call("dequantize", x)
         if self.is_real(x) and self.chance(0.5):
@@ -351,10 +360,10 @@ class _Generator:
     def weighted(self, operator, x, shape, outputs, **options):
         """A layer with weights of that shape, and perhaps a bias and an activation."""
         about = self.about(x)
-        if about.is_whole and (about.dtype.itemsize > 1 or not self.is_number(x)):
+        if about.is_whole and about.dtype.name not in ("int8", "uint8", "int16", "int32"):
             return None
         dtype, quant = about.dtype, None
-        if about.is_whole or about.quant:
+        if about.quant or (about.is_whole and dtype.itemsize == 1):
             dtype = self.pick(("int8", "int8", "uint8"))
         if about.quant:
             quant = kl.Quant(0.002, self.pick((0, 0, 3) if dtype == "int8" else (128, 119)))

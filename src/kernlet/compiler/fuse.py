@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
 
 import numpy as np
 
 from kernlet.backends.device import ARENA, CONSTANTS, FIRST_OPERAND
 from kernlet.compiler.lazy import Lazy, Rearrangement, backward, dense_in_order
 from kernlet.compiler.lower import skeletons
-from kernlet.compiler.ownership import Ownership, widens
+from kernlet.compiler.ownership import Ownership, parts_of, widens
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.sizes import Shape, Size
@@ -31,6 +30,7 @@ from kernlet.kernels.terms import Contraction, Job, Rows, Storage, Term
 
 _MOST_TERMS = 160  # in one kernel; more would spill registers and compile slowly
 _MOST_STORAGES = 12
+_MOST_GUARDS = 3  # each doubles the code of all that it surrounds
 _CHEAP_TO_REPEAT = 7  # the cost of a term that may be evaluated again for each tap or repetition
 _ROWS_FOR_ALL_WORKERS = 16  # with fewer, and long ones, a reduction needs a kernel that can split them
 _LONG_ROW = 16384
@@ -132,19 +132,19 @@ class Fusion:
 
     def _home(self, value: Value, layout: Strided) -> Term | None:
         """The output, or the part of a concatenation, that the value would otherwise be copied to."""
-        if value not in self._homes and value in self.ownership.concat_of:
-            whole, position = self.ownership.concat_of[value]
-            return self._part_of(whole, position, layout)
+        nested = [value]  # each is a part of the next
+        while nested[-1] not in self._homes and nested[-1] in self.ownership.concat_of:
+            nested.append(self.ownership.concat_of[nested[-1]][0])
+        whole = nested.pop()
+        if whole not in self._homes and whole.op == "concat":
+            order = terms.memory_order(layout, range(whole.rank))
+            self._homes[whole] = self.new_place(dense_in_order(whole.shape, order), whole.dtype)
+        for part in reversed(nested):
+            self._homes[part] = self._part_of(*self.ownership.concat_of[part], part.shape)
         return self._homes.get(value)
 
-    def _part_of(self, whole: Value, position: int, layout: Strided) -> Term:
-        if whole not in self._homes:
-            layout = dense_in_order(whole.shape, terms.memory_order(layout, range(whole.rank)))
-            self._homes[whole] = self._home(whole, layout) or self.new_place(layout, whole.dtype)
-        axis = whole.attrs["axis"]
-        start = [0, *accumulate(part.shape[axis] for part in whole.inputs)][position]
-        starts = tuple(start if other == axis else 0 for other in range(whole.rank))
-        shape = whole.inputs[position].shape
+    def _part_of(self, whole: Value, start: Size, shape: Shape) -> Term:
+        starts = tuple(start if axis == whole.attrs["axis"] else 0 for axis in range(whole.rank))
         return terms.viewed(
             self._homes[whole], whole.shape, lambda view: view.slice(starts, shape, (1,) * whole.rank)
         )
@@ -321,19 +321,19 @@ class Fusion:
         return replace(lead, term=term) if lead else Lazy(term, value.shape)
 
     def _concat(self, value: Value) -> Lazy:
-        for position, part in enumerate(value.inputs):
-            if value not in self._homes:
-                largest = max(
-                    value.inputs,
-                    key=lambda part: (not part.is_constant, sizes.guess(sizes.product(part.shape))),
-                )
-                self._part_of(value, position, self._lazies[largest].layout() or Strided.dense(largest.shape))
-            self._write(self._lazies[part], self._part_of(value, position, Strided.dense(part.shape)))
+        largest = max(
+            value.inputs, key=lambda part: (not part.is_constant, sizes.guess(sizes.product(part.shape)))
+        )
+        self._home(value, self._lazies[largest].layout() or Strided.dense(largest.shape))
+        for part, start in parts_of(value):
+            self._write(self._lazies[part], self._part_of(value, start, part.shape))
         return Lazy(self._homes[value], value.shape)
 
     def _guarded(self, value: Value, change: Callable[[Strided], Strided], fill: Term) -> Term:
         """The input of a pad or a window, under a view that passes its edges on the padded axes."""
         shape, is_window = value.inputs[0].shape, value.op == "window"
+        if sum(term.op == "guard" for term in terms.walk(self._lazies[value.inputs[0]].term)) >= _MOST_GUARDS:
+            self.stored(value.inputs[0])
         body = self._viewed(value, change, repeated=is_window).term
         axes = [
             axis

@@ -28,9 +28,9 @@ class Viewed(NamedTuple):
     def of(value: Value) -> Viewed:
         views: list[Value] = []
         while value.op in VIEWS:
-            views.insert(0, value)
+            views.append(value)
             value = value.inputs[0]
-        return Viewed(value, views)
+        return Viewed(value, views[::-1])
 
     @property
     def function(self) -> str | None:

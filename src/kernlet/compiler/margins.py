@@ -11,6 +11,7 @@ from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 
 _NONE = (0, 0)
+_MOST_DEPTH = 8
 
 
 def merge_padding(node: Value) -> Value | None:
@@ -26,7 +27,7 @@ def merge_padding(node: Value) -> Value | None:
     return p.contract(x, node.inputs[1], **{**node.attrs, "padding": padding})
 
 
-def _unpadded(x: Value, fill: float) -> tuple[Value, Sequence[tuple[Size, Size]]] | None:
+def _unpadded(x: Value, fill: float, depth: int = 0) -> tuple[Value, Sequence[tuple[Size, Size]]] | None:
     """What gives x when it is surrounded with `fill`, and by how much."""
     if x.op == "pad":
         grows = all(sizes.at_most(0, amount) for amounts in x.attrs["padding"] for amount in amounts)
@@ -36,7 +37,9 @@ def _unpadded(x: Value, fill: float) -> tuple[Value, Sequence[tuple[Size, Size]]
         fill = fold.known_scalar(x.inputs[2])
     elif function != "cast" and x.op not in ("reshape", "transpose"):
         return None
-    if (function and x.inputs[0].shape != x.shape) or (found := _unpadded(x.inputs[0], fill)) is None:
+    if depth == _MOST_DEPTH or (function and x.inputs[0].shape != x.shape):
+        return None
+    if (found := _unpadded(x.inputs[0], fill, depth + 1)) is None:
         return None
     inner, padding = found
     if function:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
+from kernlet.core.sizes import Size
 from kernlet.graph.value import VIEWS, Value
 
 _PASSES_THROUGH = frozenset({"map", "reshape", "transpose", "expand", "reduce", "window"})
@@ -16,13 +17,21 @@ def widens(value: Value) -> bool:
     return function in ("cast", "dequantize") and value.dtype.size > value.inputs[0].dtype.size
 
 
+def parts_of(concat: Value) -> Iterator[tuple[Value, Size]]:
+    """Each with its start on the joined axis."""
+    start: Size = 0
+    for part in concat.inputs:
+        yield part, start
+        start += part.shape[concat.attrs["axis"]]
+
+
 class Ownership:
     def __init__(self, order: Sequence[Value], outputs: Collection[Value], leaves: Collection[Value]) -> None:
         self.shared: set[Value] = set()  # needed by several kernels, so written to memory
         self.uses: Counter[Value] = Counter()
         self.feeds_reduction: set[Value] = set()  # within its own kernel
         self.feeds_window: set[Value] = set()
-        self.concat_of: dict[Value, tuple[Value, int]] = {}  # where it can be written in the first place
+        self.concat_of: dict[Value, tuple[Value, Size]] = {}  # where it can be written in the first place
 
         kernels: dict[Value, set[Hashable]] = defaultdict(set)  # those that need a value
         for value in reversed(order):
@@ -39,5 +48,5 @@ class Ownership:
                 for op, feeding in (("reduce", self.feeds_reduction), ("window", self.feeds_window)):
                     if value.op == op or (value.op in _PASSES_THROUGH and value in feeding):
                         feeding.add(source)
-                if value.op == "concat":
-                    self.concat_of[source] = value, position
+            if value.op == "concat" and value not in leaves:
+                self.concat_of.update({part: (value, start) for part, start in parts_of(value)})

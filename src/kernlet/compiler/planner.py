@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from kernlet.compiler import (
 from kernlet.compiler.fuse import Fusion
 from kernlet.core import cache, debug, sizes
 from kernlet.core.dtypes import DType
-from kernlet.core.sizes import Expr
+from kernlet.core.sizes import Expr, Size
 from kernlet.core.strided import Strided
 from kernlet.graph.tracing import Graph, require, tracing
 from kernlet.graph.value import Value
@@ -100,9 +100,7 @@ def plan(
     temporaries: dict[Storage, Temporary] = {}
     positions: dict[Storage, int] = {}
     steps: list[Step] = []
-    for job, built in (
-        (job, built) for job, kernels in scheduled for built in kernels if built.kernel.tasks != 0
-    ):
+    for job, built, demands in _launched(scheduled):
         buffers = []
         for storage in built.storages:
             if storage.slot == ARENA:
@@ -124,7 +122,7 @@ def plan(
                 buffers,
                 references,
                 [table.add(storage.nbytes) for storage in built.storages],
-                *map(table.add, lower.demands(job)),
+                *map(table.add, demands),
                 None if job.repeats is None else table.add(job.repeats),
             )
         )
@@ -182,6 +180,15 @@ def _kept_through_loops(temporaries: list[Temporary], steps: list[Step]) -> list
     return temporaries
 
 
+def _launched(scheduled: list[tuple[Job, list[Built]]]) -> Iterator[tuple[Job, Built, list[Size]]]:
+    """The kernels that may have tasks. The last of a job's that runs is credited with the job's demands."""
+    for job, kernels in scheduled:
+        for position, built in enumerate(kernels):
+            is_last = sizes.product(sizes.equal(later.kernel.tasks, 0) for later in kernels[position + 1 :])
+            if built.kernel.tasks != 0:
+                yield job, built, [amount * is_last for amount in lower.demands(job)]
+
+
 class _Constants:
     def __init__(self) -> None:
         self._offsets: dict[Storage, int] = {}
@@ -205,10 +212,10 @@ class _Constants:
 
 def _in_place(jobs: list[Job], inputs: int, outputs: int) -> list[tuple[int, int]]:
     """The inputs and outputs that may be the same memory: no element is read after it is overwritten."""
-    pairs = {(i, o) for i in range(inputs) for o in range(outputs)}
-    written: set[int] = set()
-    for job in jobs:
-        output = job.out.attr.slot - FIRST_OPERAND - inputs
+    first_write: dict[int, int] = {}  # by slot: the position of a job
+    free_from: dict[int, int] = {}  # and that of the first job which may write over it
+    for position, job in enumerate(jobs):
+        first_write.setdefault(job.out.attr.slot, position)
         for load in lower.reads(job):
             same_element = (
                 job.anchor is None
@@ -216,8 +223,9 @@ def _in_place(jobs: list[Job], inputs: int, outputs: int) -> list[tuple[int, int
                 and load.view == job.out.view
                 and load.dtype.size == job.out.dtype.size
             )
-            pairs -= {
-                (load.attr.slot - FIRST_OPERAND, o) for o in (written if same_element else {*written, output})
-            }
-        written.add(output)
-    return sorted(pairs)
+            free_from[load.attr.slot] = max(free_from.get(load.attr.slot, 0), position + (not same_element))
+    return [
+        (i, o)
+        for i, o in itertools.product(range(inputs), range(outputs))
+        if free_from.get(FIRST_OPERAND + i, 0) <= first_write.get(FIRST_OPERAND + inputs + o, len(jobs))
+    ]

@@ -15,24 +15,37 @@ class SizeTable:
         self.entries: list[Any] = []
         self._positions: dict[Size | Atom, int] = {}
 
-    def add(self, size: Size | Atom) -> int:
-        if size not in self._positions:
-            entry: Any = size
-            if isinstance(size, Atom):
-                entry = (
-                    size.args[0] if size.function == "symbol" else [size.function, *map(self.add, size.args)]
-                )
-            elif not isinstance(size, int):
-                if size.atom:
-                    return self.add(size.atom)
-                entry = ["sum"]
-                for monomial, factor in size.terms.items():
-                    entry.append(
-                        [factor, *(self.add(atom) for atom, power in monomial for _ in range(power))]
-                    )
-            self._positions[size] = len(self.entries)
-            self.entries.append(entry)
+    def add(self, size: Size) -> int:
+        waiting: list[Size | Atom] = [size]  # a stack: sizes may nest as deep as the graph is
+        while waiting:
+            if waiting[-1] in self._positions:
+                waiting.pop()
+            elif missing := [part for part in _parts(waiting[-1]) if part not in self._positions]:
+                waiting += missing
+            else:
+                self._append(waiting.pop())
         return self._positions[size]
+
+    def _append(self, size: Size | Atom) -> None:
+        at = self._positions
+        entry: Any = size
+        if isinstance(size, Atom):
+            entry = size.args[0] if size.function == "symbol" else [size.function, *map(at.get, size.args)]
+        elif not isinstance(size, int):
+            if size.atom:
+                at[size] = at[size.atom]
+                return
+            entry = ["sum"]
+            for monomial, factor in size.terms.items():
+                entry.append([factor, *(at[atom] for atom, power in monomial for _ in range(power))])
+        at[size] = len(self.entries)
+        self.entries.append(entry)
+
+
+def _parts(size: Size | Atom) -> Iterable[Size | Atom]:
+    if isinstance(size, Atom):
+        return () if size.function == "symbol" else size.args
+    return () if isinstance(size, int) else [atom for monomial in size.terms for atom, _ in monomial]
 
 
 def evaluate(entries: Sequence[Any], symbols: Mapping[str, int]) -> list[int]:
