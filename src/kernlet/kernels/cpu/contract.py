@@ -35,4 +35,4 @@ def contract_kernels(job: Job, target: Target) -> list[Built]:
     job = job if job.anchor.source else normalize.contract_job(job)
     if job.anchor.depthwise:
         return [depthwise.build(job, target)]
-    return [winograd.build(job, target)] if job.anchor.tile else dense.build(job, target)
+    return (winograd if job.anchor.tile else dense).build(job, target)

@@ -14,8 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernlet.backends.device import ARENA
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
+from kernlet.core.sizes import THREADS, Size
 from kernlet.graph import fold
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
@@ -35,7 +37,7 @@ from kernlet.kernels.cpu.tiles import (
     to_panels,
 )
 from kernlet.kernels.emitter import Built, Emitter, Point
-from kernlet.kernels.terms import Contraction, Job
+from kernlet.kernels.terms import Contraction, Job, Storage
 from kernlet.kernels.words import Words, permute_last, split_axis
 
 # The polynomials are evaluated at 0, at plus and minus these, and at infinity. The usual 1 and 2 lose three
@@ -134,9 +136,9 @@ def pack_weights(node: Value, patch: Patch, target: Target) -> Value:
 def _tile(shape: sizes.Shape, patch: Patch, words: Words, target: Target) -> Tile:
     patches = sizes.ceil_div(shape[-3], patch.height) * sizes.ceil_div(shape[-2], patch.width)
     vectors = -(-sizes.guess(shape[-1]) // lanes_of(words, target))
-    return choose_tile(
-        patches, shape[-1], words, target, [n for n in range(1, 5) if vectors % n == 0 or n < vectors / 4]
-    )
+    widths = [n for n in range(1, 5) if vectors % n == 0 or n < vectors / 4]
+    few_patches = sizes.guess(patches) <= 32  # then only blocks of channels can keep many threads busy
+    return choose_tile(patches, shape[-1], words, target, [n for n in widths if n <= 2 or not few_patches])
 
 
 def _transform_input(d: Sequence[Instr]) -> list[Instr]:
@@ -165,8 +167,13 @@ def _transform_output(m: Sequence[Instr]) -> list[Instr]:
     ]
 
 
-def build(job: Job, target: Target) -> Built:
-    return _Nest(job, target).build()
+def build(job: Job, target: Target) -> list[Built]:
+    """Where the weights outweigh an image, threads share the channels, and a first kernel transforms for all."""
+    nest, spec = _Nest(job, target), job.anchor
+    if sizes.guess(nest.patches) * 4 > nest.channels or any(stride != 0 for stride in spec.weights.strides):
+        return [nest.build()]
+    shared = Storage(ARENA, spec.x.dtype.size * nest.patch.positions * nest.position_step(nest.all_patches))
+    return [_Nest(job, target).build_transform(shared), nest.build(shared)]
 
 
 class _Nest:
@@ -176,55 +183,68 @@ class _Nest:
         self.spec: Contraction = job.anchor
         self.patch: Patch = self.spec.tile
         self.words = dense_words(self.spec.x.dtype, self.spec.weights.dtype, target)
-        self.lanes, self.input_lanes = (
-            lanes_of(self.words, target),
-            target.vector_bytes // self.spec.x.dtype.size,
-        )
-        self.grid = (
-            sizes.ceil_div(job.shape[-3], self.patch.height),
-            sizes.ceil_div(job.shape[-2], self.patch.width),
-        )
+        self.lanes = lanes_of(self.words, target)
+        self.input_lanes = target.vector_bytes // self.spec.x.dtype.size
+        *self.leading, height, width, _ = job.shape
+        self.grid = sizes.ceil_div(height, self.patch.height), sizes.ceil_div(width, self.patch.width)
+        self.patches = self.grid[0] * self.grid[1]  # of an image
+        self.all_patches = sizes.product(self.leading) * self.patches
         self.tile = _tile(job.shape, self.patch, self.words, target)
         self.depth, self.channels = sizes.guess(self.spec.x_shape[-1]), sizes.guess(job.shape[-1])
         self.block = self.tile.vectors * self.lanes
         self.pitch = -(-self.depth // self.input_lanes) * self.input_lanes
 
-    def build(self) -> Built:
-        b, spec, patch, tile = self.b, self.spec, self.patch, self.tile
-        patches, blocks, leading = (
-            self.grid[0] * self.grid[1],
-            -(-self.channels // self.block),
-            self.job.shape[:-3],
+    def position_step(self, patches: Size) -> Size:
+        """Transformed inputs are [position, patch, channel]. A spare cache line keeps positions in different sets."""
+        return patches * self.pitch + 64 // self.spec.x.dtype.size
+
+    def build_transform(self, shared: Storage) -> Built:
+        b = self.b
+        self.inputs, self.input_step = (
+            b.buffer_of(shared, self.spec.x.dtype),
+            self.position_step(self.all_patches),
         )
+        self.length = sizes.clamp(self.all_patches // THREADS, 1, sizes.maximum(self.grid[1], 1))
+        extents = sizes.product(self.leading), sizes.ceil_div(self.patches, self.length)
+        with b.work_items(sizes.product(extents)) as task:
+            image, number = b.unravel(task, extents)
+            self.start = image * self.patches + number * self.length
+            self.count = b.min(self.length, self.patches - number * self.length)
+            self.inputs_start = self.start * self.pitch
+            self._transform_inputs(image, number * self.length)
+        work = self.all_patches * self.patch.positions * self.pitch // self.input_lanes * 4
+        return b.built(f"winograd's input {self.spec.x_shape}", work)
+
+    def build(self, shared: Storage | None = None) -> Built:
+        b, spec, patch, tile = self.b, self.spec, self.patch, self.tile
+        # A band stays within an image, unless the inputs are already transformed.
+        groups, patches = (1, self.all_patches) if shared else (sizes.product(self.leading), self.patches)
+        blocks = -(-self.channels // self.block)
         weight_bytes = spec.x.dtype.size * patch.positions * self.depth * blocks * self.block
         tile_bytes = spec.x.dtype.size * patch.positions * self.pitch * tile.pixels
         tiles = sizes.ceil_div(patches, tile.pixels)
-        length, shares = partition(
-            sizes.product(leading), tiles, tile_bytes, weight_bytes, blocks, 2, True, b.target
-        )
+        length, shares = partition(groups, tiles, tile_bytes, weight_bytes, blocks, 2, not shared, b.target)
         self.length, self.streams = length * tile.pixels, weight_bytes > b.target.l2_bytes // 4
-        # A cache line between positions keeps them out of each other's sets.
-        self.input_step, self.sum_step = (
-            self.length * self.pitch + 64 // spec.x.dtype.size,
-            self.length * self.block + 16,
-        )
-        product = terms.product_in(self.job.term)
-        inputs, self.inputs_start = band.thread_scratch(b, patch.positions * self.input_step, spec.x)
+        self.input_step = self.position_step(patches if shared else self.length)
+        self.sum_step, product = self.length * self.block + 16, terms.product_in(self.job.term)
         sums, self.sums_start = band.thread_scratch(b, patch.positions * self.sum_step, product)
-        self.inputs, self.sums = b.buffer_of(inputs, spec.x.dtype), b.buffer_of(sums, product.dtype)
+        self.sums = b.buffer_of(sums, product.dtype)
 
-        extents = [*leading, sizes.ceil_div(patches, self.length), shares]
+        extents = groups, sizes.ceil_div(patches, self.length), shares
         with b.work_items(sizes.product(extents)) as task:
-            *self.image, number, share = b.unravel(task, extents)
-            self.start = number * self.length
-            self.count = b.min(self.length, patches - self.start)
-            self._transform_inputs()
+            group, number, share = b.unravel(task, extents)
+            self.start = group * patches + number * self.length  # among the patches of all images
+            self.count = b.min(self.length, patches - number * self.length)
+            if shared:
+                self.inputs, self.inputs_start = b.buffer_of(shared, spec.x.dtype), self.start * self.pitch
+            else:
+                inputs, self.inputs_start = band.thread_scratch(b, patch.positions * self.input_step, spec.x)
+                self.inputs = b.buffer_of(inputs, spec.x.dtype)
+                self._transform_inputs(group, number * self.length)
             with b.loop(share * blocks // shares, (share + 1) * blocks // shares) as block:
-                self._multiply(block)
+                self._multiply(b.unravel(group, self.leading), block)
                 self._transform_outputs(block)
-        work = (
-            sizes.product(leading) * patches * patch.positions * (self.depth // 2 + 8) * blocks * tile.vectors
-        )
+        work = self.all_patches * patch.positions * (self.depth // 2 + 8) * blocks * tile.vectors
         return b.built(f"winograd {tuple(patch)} of {self.depth} to {self.job.shape}", work)
 
     def _both_ways(
@@ -235,16 +255,18 @@ class _Nest:
         columns = [transform([load(row, column) for row in range(height)]) for column in range(width)]
         return (transform(row) for row in zip(*columns, strict=True))
 
-    def _transform_inputs(self) -> None:
+    def _transform_inputs(self, image: Instr, first: Instr) -> None:
         b, patch = self.b, self.patch
         # To the band, a patch is a pixel of a convolution with larger taps and strides. It may pass the image's end.
         padding = tuple(
             (before, after + size) for (before, after), size in zip(self.spec.padding, patch, strict=True)
         )
         spec = replace(self.spec, taps=(patch.height + 2, patch.width + 2), strides=patch, padding=padding)
-        source = band.copied(b, spec, self.image, self.grid, self.start, self.start + self.count, self.length)
+        source = band.copied(
+            b, spec, b.unravel(image, self.leading), self.grid, first, first + self.count, self.length
+        )
         with b.loop(0, self.count) as number, b.loop(0, self.pitch, self.input_lanes) as channel:
-            row, column = b.unravel(self.start + number, self.grid)
+            row, column = b.unravel(first + number, self.grid)
 
             def load(y: int, x: int) -> Instr:
                 return b.load(
@@ -259,7 +281,7 @@ class _Nest:
             ):
                 b.store(self.inputs, at + position * self.input_step, value)
 
-    def _multiply(self, block: Instr) -> None:
+    def _multiply(self, image: Sequence[Instr], block: Instr) -> None:
         b, tile, weights = self.b, self.tile, self.spec.weights
         assert weights.view is not None
         multiplier = Multiplier(
@@ -269,8 +291,7 @@ class _Nest:
         tiles = (self.count + (tile.pixels - 1)) // tile.pixels
         with b.loop(0, self.patch.positions) as position, b.loop(0, tiles) as turn:
             panel = (
-                Point(b, self.image).position(weights.view)
-                + (block * self.patch.positions + position) * panels
+                Point(b, image).position(weights.view) + (block * self.patch.positions + position) * panels
             )
             # Past the band's last patch, a tile repeats that one: stale memory might hold slow subnormal numbers.
             first, inputs = turn * tile.pixels, self.inputs_start + position * self.input_step
@@ -302,7 +323,7 @@ class _Nest:
                 ):
                     b.store(result, lane + pixel * self.block, value if value.dtype.is_float else value >> 2)
 
-            row, column = b.unravel(self.start + number, self.grid)
+            *image, row, column = b.unravel(self.start + number, [*self.leading, *self.grid])
             top, left = row * patch.height, column * patch.width
 
             def store(block: Instr, count: int) -> None:
@@ -311,6 +332,6 @@ class _Nest:
                     b.loop(0, b.min(patch.width, width - left)) as x,
                 ):
                     total = b.load(result, (y * patch.width + x) * self.block, count)
-                    store_tile(b, self.job, [[*self.image, top + y, left + x, block * self.block]], [total])
+                    store_tile(b, self.job, [[*image, top + y, left + x, block * self.block]], [total])
 
             for_blocks(b, self.channels, self.block, block, block + 1, store)
