@@ -14,7 +14,7 @@ from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
 from kernlet.ops.operands import axes_of, choice, flag, number, stored, tensor, whole
 from kernlet.ops.promotion import real_floats
-from kernlet.ops.reductions import Axes, average, moments
+from kernlet.ops.reductions import Axes, average, l1_norm, l2_norm, moments
 from kernlet.ops.registry import operator
 from kernlet.ops.windows import channels_first
 
@@ -56,6 +56,18 @@ def log_softmax(x: Value, axis: Axes = -1, *, beta: float = 1.0, quant: Quant | 
     rest = p.reduce("sum", p.where(is_peak, 0, p.apply("exp", shifted)), axes)
     other_peaks = p.reduce("sum", p.cast(is_peak, shifted.dtype), axes) - 1
     return stored(shifted - p.apply("log1p", rest + other_peaks), tensor(x), quant)
+
+
+@operator()
+def hardmax(x: Value, axis: Axes = -1) -> Value:
+    """1 for the first largest element along the axes, and 0 for the others."""
+    numbers = real_floats(x)
+    axes = axes_of(axis, numbers.rank)
+    extents = [size if other in axes else 1 for other, size in enumerate(numbers.shape)]
+    place = p.reshape(p.iota(sizes.product(extents)), extents)
+    return stored(
+        p.cast(p.apply("equal", p.reduce("argmax", numbers, axes), place), numbers.dtype), tensor(x)
+    )
 
 
 @operator()
@@ -169,6 +181,15 @@ def l2_normalize(x: Value, axis: Axes = -1, *, epsilon: float = 1e-12, quant: Qu
     norm = p.apply("sqrt", p.reduce("sum", numbers * numbers, axes_of(axis, numbers.rank)))
     least = p.constant(number("epsilon", epsilon), numbers.dtype)
     return stored(numbers * (1 / p.apply("at_least", norm, least)), tensor(x), quant)
+
+
+@operator()
+def lp_normalize(x: Value, norm_type: int = 2, axis: Axes = -1, *, quant: Quant | None = None) -> Value:
+    """x over its L1 or L2 norm along the axes. Where that is 0, zeros stay."""
+    numbers = real_floats(x)
+    require(whole("norm_type", norm_type) in (1, 2), "got norm_type={}, expected 1 or 2", norm_type)
+    norm = (l1_norm if norm_type == 1 else l2_norm)(numbers, axis, keepdims=True)
+    return stored(numbers / p.where(p.apply("equal", norm, 0), 1, norm), tensor(x), quant)
 
 
 @operator()

@@ -16,7 +16,7 @@ from kernlet.graph import fold
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 from kernlet.ops import accumulation, arithmetic, logic, products, reductions, shapes, transcendental
-from kernlet.ops.operands import axes_of, axis_of, real, stored
+from kernlet.ops.operands import axes_of, axis_of, real
 
 
 def chained(function: Callable[[Value, Value], Value]) -> Callable[..., Value]:
@@ -121,16 +121,3 @@ def over_axis(function: Callable[..., Value]) -> Callable[..., Value]:
         return function(x, axis if node.version >= 13 else range(axis_of(axis, x.rank), x.rank))
 
     return convert
-
-
-def hardmax(x: Value, axis: reductions.Axes) -> Value:
-    axes = axes_of(axis, x.rank)
-    own = [size if other in axes else 1 for other, size in enumerate(x.shape)]
-    place = p.reshape(p.iota(reductions.count_of(x, axes)), own)
-    return p.cast(logic.equal(reductions.argmax(x, axes, keepdims=True, dtype="int32"), place), x.dtype)
-
-
-def lp_normalize(x: Value, *, axis: int, p: Literal[1, 2]) -> Value:
-    """Zeros stay zeros."""
-    norm = (reductions.l1_norm if p == 1 else reductions.l2_norm)(real(x), axis, keepdims=True)
-    return stored(real(x) / logic.where(logic.equal(norm, 0), 1, norm), x)
