@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -65,6 +67,25 @@ def _is_number(argument: Any) -> bool:
     return type(argument) in (int, float, bool)
 
 
+def _with_number_as_tensor(operands: dict[str, Any]) -> dict[str, Any]:
+    """A float beside a float tensor becomes an input, so that another value needs no new Plan.
+
+    Small whole numbers and halves stay: there are few of them, and an operator may have a faster form for them.
+    """
+    for name, other in itertools.permutations(operands):
+        number, x = operands[name], operands[other]
+        is_plain = isinstance(x, np.ndarray) or (isinstance(x, Tensor) and x.quant is None)
+        if (
+            type(number) in (int, float)
+            and is_plain
+            and x.dtype.kind == "f"
+            and 2 * number not in range(-8, 9)
+        ):
+            with np.errstate(over="ignore"), contextlib.suppress(OverflowError):
+                return {name: np.asarray(number, x.dtype)}
+    return {}
+
+
 class _Call:
     """One call's arguments, sorted into tensors and the rest."""
 
@@ -80,6 +101,8 @@ class _Call:
         self.owners: list[str] = []  # the parameter that each came in
         self._places: dict[str, Any] = {}
         arguments = self.bound.arguments
+        if len(operator.scalars) == len(operator.tensors) == 2 and not is_tracing():
+            arguments.update(_with_number_as_tensor({name: arguments.get(name) for name in operator.scalars}))
         for name, argument in arguments.items():
             optional = operator.signature.parameters[name].default is None and argument is None
             if name in operator.tensor_lists and not optional:

@@ -415,7 +415,7 @@ class Fusion:
         self.jobs.append(Job(value.shape, Term("operands", value.dtype, operands), place, Ordered(value)))
         return Lazy(place, value.shape)
 
-    _merge = _search = _scatter = _scan
+    _sort = _merge = _search = _scatter = _scan
 
     # The nodes of `graph.loops`
 
@@ -461,7 +461,7 @@ class Fusion:
         lazy = self._lazies[x]
         spec = Contraction(lazy.term, shape, packed, self.unanchored(fill).term, **value.attrs)
         is_source = isinstance(lazy.anchor, Contraction) and not lazy.pending and lazy.shape == shape
-        if is_source and not self.target.work_groups and skeletons(self.target).can_chain(lazy.anchor, spec):
+        if is_source and skeletons(self.target).can_chain(lazy.anchor, spec, self.target):
             spec = replace(spec, source=lazy.anchor)
         else:
             if terms.cost(self.unanchored(x).term) > 2 * _CHEAP_TO_REPEAT:

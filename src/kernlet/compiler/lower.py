@@ -10,6 +10,7 @@ from kernlet.backends.device import ARENA, FIRST_OPERAND
 from kernlet.core import sizes
 from kernlet.core.sizes import Size
 from kernlet.core.strided import Strided
+from kernlet.graph import fold, ordered
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 from kernlet.ir.rewrites.float64 import MoveFloat64AsBits
@@ -23,10 +24,31 @@ def skeletons(target: Target) -> Any:
     return importlib.import_module(f"kernlet.kernels.{'gpu' if target.work_groups else 'cpu'}")
 
 
-def pack_weights(node: Value, target: Target) -> Value | None:
-    """Replaces a contraction by one whose weights are in its kernel's order. Constant ones are folded so."""
-    if node.op != "contract":
+def for_target(node: Value, target: Target) -> Value | None:
+    """The form of a node that the target's skeletons take."""
+    if node.op == "sort" and target.work_groups and fold.known(node) is None:
+        return ordered.in_passes(node.inputs[0], node.shape[1], node.attrs["descending"])
+    return _with_packed_weights(node, target) if node.op == "contract" else None
+
+
+def _as_reduction(node: Value) -> Value | None:
+    """A matrix that meets only one vector is read once where it lies, which is faster than packing it."""
+    x, w = node.inputs[:2]
+    is_pointwise = w.shape[-4:-2] == node.attrs["strides"] == (1, 1) and node.attrs["padding"] == (
+        (0, 0),
+        (0, 0),
+    )
+    is_single = w.shape[-1] == 1 or (
+        sizes.product(node.shape[:-1]) == sizes.product(w.shape[:-4]) and not w.is_constant
+    )
+    if not is_pointwise or not is_single or node.attrs["depthwise"]:
         return None
+    columns = p.reshape(p.cast(x, node.dtype), (*x.shape[:-1], w.shape[-2], 1))
+    return p.reshape(p.reduce("sum", columns * p.cast(w, node.dtype), [w.rank - 2]), node.shape)
+
+
+def _with_packed_weights(node: Value, target: Target) -> Value:
+    """A contraction whose weights are in its kernel's order. Constant ones are folded so."""
     x, w, *fill = node.inputs
     if 0 in node.shape or w.shape[-2] == 0:
         return p.full(node.shape, 0, node.dtype)
@@ -35,6 +57,8 @@ def pack_weights(node: Value, target: Target) -> Value | None:
         for axis, stride in zip((x.rank - 3, x.rank - 2), node.attrs["strides"], strict=True):
             x = p.slice_axis(x, axis, 0, node.shape[axis], stride)
         node = Value(node.op, (x, w), node.shape, node.dtype, {**node.attrs, "strides": (1, 1)})
+    if (reduction := _as_reduction(node)) is not None:
+        return reduction
     packed, tile = skeletons(target).pack_weights(node, target)
     inputs = (x, packed, fill[0] if fill else p.literal(0, x.dtype))
     return Value(

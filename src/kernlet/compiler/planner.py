@@ -71,7 +71,7 @@ def schedule(
             if name not in without:
                 graph = graph.rewritten(_unless_empty(rule))
         graph = precision.lowered(graph, target, half)
-        graph = graph.rewritten(lambda node: lower.pack_weights(node, target))
+        graph = graph.rewritten(lambda node: lower.for_target(node, target))
         jobs = Fusion(graph, target, views or {}, "fusion" not in without).jobs
         if not target.work_groups and "attention" not in without:
             jobs = attention.joined(jobs, lower.skeletons(target).can_join)

@@ -156,12 +156,12 @@ def _scan(node: Value, x: np.ndarray) -> np.ndarray:
     return np.concatenate([np.cumsum(block, axis=1, dtype=x.dtype) for block in blocks], axis=1)
 
 
-def _merge(node: Value, keys: np.ndarray, order: np.ndarray) -> np.ndarray | None:
-    if keys.dtype == object or isinstance(node.attrs["count"], Expr):
+def _sort(node: Value, keys: np.ndarray) -> np.ndarray | None:
+    if keys.dtype == object:
         return None
-    ranks = np.unique(keys, return_inverse=True)[1].reshape(keys.shape)
-    runs = np.broadcast_to(np.arange(keys.shape[1]) // node.attrs["merged"], keys.shape)
-    return np.lexsort((-ranks if node.attrs["descending"] else ranks, runs))[:, : sizes.guess(node.shape[1])]
+    if not node.attrs["descending"]:
+        return np.argsort(keys, kind="stable")[:, : node.shape[1]]
+    return (keys.shape[1] - 1 - np.argsort(keys[:, ::-1], kind="stable"))[:, ::-1][:, : node.shape[1]]
 
 
 _RULES: dict[str, Callable[..., Any]] = {
@@ -176,6 +176,6 @@ _RULES: dict[str, Callable[..., Any]] = {
     "map": _map,
     "reduce": _reduce,
     "scan": _scan,
-    "merge": _merge,
+    "sort": _sort,
     "search": lambda node, ascending: np.searchsorted(ascending, np.arange(sizes.guess(node.shape[0]))),
 }

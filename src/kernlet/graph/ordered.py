@@ -1,7 +1,7 @@
 """The primitives that depend on the order of elements: scan, sort and scatter.
 
 Each is a short chain of nodes whose work-items are independent and whose loops are short, so that one
-skeleton for each node serves CPUs and GPUs.
+skeleton for each node serves CPUs and GPUs. Only a sort is too slow that way on a CPU, and stays whole there.
 """
 
 from __future__ import annotations
@@ -51,6 +51,11 @@ def sort(keys: Value, count: Size, descending: bool = False) -> Value:
 
     Equal keys keep their order, and NaN is the largest.
     """
+    return Value("sort", (keys,), (keys.shape[0], count), dt.int32, {"descending": descending})
+
+
+def in_passes(keys: Value, count: Size, descending: bool = False) -> Value:
+    """`sort` for workers that each place one element."""
     rows, length = keys.shape
     if descending and isinstance(length, int) and isinstance(count, int) and 0 < 64 * count <= length:
         return _largest_of_many(keys, count, length)
@@ -72,10 +77,10 @@ def _largest_of_many(keys: Value, count: int, length: int) -> Value:
     chunks = -(-length // width)
     padded = p.pad(keys, [(0, 0), (0, chunks * width - length)], p.literal(keys.dtype.lowest, keys.dtype))
     maxima = p.reshape(p.reduce("max", p.reshape(padded, (rows, chunks, width)), [2]), (rows, chunks))
-    best = sort(maxima, count, descending=True)
-    best = _picked(best, sort(best, count))  # back in the order of their positions, which decides ties
+    best = in_passes(maxima, count, descending=True)
+    best = _picked(best, in_passes(best, count))  # back in the order of their positions, which decides ties
     candidates = p.reshape(p.reshape(best, (rows, count, 1)) * width + p.iota(width), (rows, count * width))
-    return _picked(candidates, sort(_picked(padded, candidates), count, descending=True))
+    return _picked(candidates, in_passes(_picked(padded, candidates), count, descending=True))
 
 
 def _picked(x: Value, positions: Value) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -154,9 +155,28 @@ class Point:
         elif step == 0:
             fixed = position.depth == 0 and self._guard is None and _is_one_stored_element(term)
             value = b.load(buffer, position, mask=self._guard, invariant=fixed)
+        elif self._masks_slowly(term, step):
+            value = self._load_unmasked_if_safe(buffer, position, step, term.attr.nbytes // term.dtype.size)
         else:
             value = self._load_lanes(buffer, position, step, aligned)
         return value.ne(0) if term.dtype is dt.bool_ else value
+
+    def _masks_slowly(self, load: Term, step: Size) -> bool:
+        target = self.b.target
+        if target.work_groups or self.mask is None or self._guard is not None or not isinstance(step, int):
+            return False
+        return step != 1 or load.dtype.size < {16: 16, 32: 4, 64: 1}[target.vector_bytes]
+
+    def _load_unmasked_if_safe(self, buffer: Buffer, first: Instr, step: Size, length: Size) -> Instr:
+        """Lanes that are off may read any element of the same storage: their values are never used."""
+        b, whole = self.b, self._inner()
+        whole.mask, last = None, first + (self.lanes - 1) * step
+        value = b.var(b.const(0, buffer.dtype, self.lanes))
+        with b.when((b.min(first, last) >= 0) & (b.max(first, last) < length)):
+            value.set(whole._load_lanes(buffer, first, step, 1))
+        with b.otherwise():
+            value.set(self._load_lanes(buffer, first, step, 1))
+        return value.get()
 
     def _load_lanes(self, buffer: Buffer, first: Instr, step: Size, aligned: int) -> Instr:
         b, mask = self.b, self._active()
@@ -285,7 +305,18 @@ class Point:
             with b.loop(0, count) as i:
                 reducer.update(best, element(b.unravel(i, extents), i), in_order=False)
             return read(best)[1]
-        return reducer.over(0, count, 1, lambda i: element(b.unravel(i, extents), i), self.lanes, count)[0]
+        if len(extents) < 2 or b.target.work_groups:
+            return reducer.over(0, count, 1, lambda i: element(b.unravel(i, extents), i), self.lanes, count)[
+                0
+            ]
+
+        def line(number: Instr) -> State:
+            outer, last = b.unravel(number, extents[:-1]), extents[-1]
+            if not unroll or last > _MOST_UNROLLED_TAPS:
+                return reducer.over(0, last, 1, lambda i: element([*outer, i], i), self.lanes, last)
+            return functools.reduce(reducer.merge, (element([*outer, i], i) for i in range(last)))
+
+        return reducer.over(0, count // extents[-1], 1, line, self.lanes, count // extents[-1])[0]
 
 
 def _is_one_stored_element(load: Term) -> bool:

@@ -1,4 +1,4 @@
-"""Connects the nodes of `graph.ordered` to their skeletons, which are the same on every target."""
+"""Connects the nodes of `graph.ordered` to their skeletons."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from typing import NamedTuple
 from kernlet.graph.value import Value
 from kernlet.ir.target import Target
 from kernlet.kernels import scan, scatter, sort
+from kernlet.kernels.cpu import sort as cpu_sort
 from kernlet.kernels.emitter import Built
 from kernlet.kernels.terms import Job
 
 _SKELETONS: dict[str, Callable[..., Built]] = {
     "scan": scan.scan,
+    "sort": cpu_sort.sort,
     "merge": sort.merge,
     "search": scatter.search,
     "scatter": scatter.scatter,

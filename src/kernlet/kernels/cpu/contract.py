@@ -22,7 +22,7 @@ def pack_weights(node: Value, target: Target) -> tuple[Value, Any]:
     return dense.pack_weights(node, target), None
 
 
-def can_chain(first: Contraction, second: Contraction) -> bool:
+def can_chain(first: Contraction, second: Contraction, target: Target) -> bool:
     """Whether one kernel can compute both, with `first` as the source of `second`."""
     crops = not all(sizes.at_most(0, before) for before, _ in second.padding)
     same_words = max(first.x.dtype.size, 4) == max(second.x.dtype.size, 4)

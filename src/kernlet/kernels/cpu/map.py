@@ -8,10 +8,12 @@ from kernlet.ir.nodes import Instr
 from kernlet.ir.target import Target
 from kernlet.kernels import normalize, terms
 from kernlet.kernels.cpu.sweep import lanes_for, register_lanes, sweep
+from kernlet.kernels.cpu.transpose import transposed
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.terms import Job
 
 _TASK_ELEMENTS = 4096
+_TRANSPOSED_COST = 24  # of a term that is written out once for each row of a square
 _TRANSPOSED_SIDE = 64  # a square of this side keeps both its source and its result in the first cache
 
 
@@ -20,7 +22,7 @@ def map_kernels(job: Job, target: Target) -> list[Built]:
     job, transposes = _with_rows(job)
     *outer, rows, columns = job.shape
     b = Emitter(target)
-    lanes = lanes_for(target, job.term, job.out)
+    lanes, side = lanes_for(target, job.term, job.out), min(register_lanes(target, job.term, job.out), 8)
 
     # A task is a block of short rows, or a piece of a long one.
     piece = _TRANSPOSED_SIDE if transposes else _TASK_ELEMENTS
@@ -38,13 +40,35 @@ def map_kernels(job: Job, target: Target) -> list[Built]:
                 if sizes.divides(piece, columns) and isinstance(columns, int)
                 else b.select(is_last, columns - start, piece)
             )
-        with b.loop(row_block * block, b.min((row_block + 1) * block, rows) if rows != 1 else 1) as row:
+        first_row, last_row = (
+            row_block * block,
+            b.min((row_block + 1) * block, rows) if rows != 1 else b.value(1),
+        )
+        is_light = terms.cost(job.term) <= _TRANSPOSED_COST and job.out.strides[-1] == 1
+        if transposes and is_light and not any(sizes.at_most(n, side - 1) for n in (rows, columns)):
+            is_square = (b.value(count) >= side) & (b.size(rows) >= side)
+            with (
+                b.when(is_square),
+                b.loop(first_row, last_row, side) as row,
+                b.loop(0, count, side) as column,
+            ):
+                # Squares at the edges move back, and write some elements twice.
+                top, left = b.min(row, rows - side), start + b.min(column, b.value(count) - side)
+                strips = [
+                    Point(b, [*coordinates, top, left + i], -2, side).vector(job.term) for i in range(side)
+                ]
+                for i, strip in enumerate(transposed(strips)):
+                    Point(b, [*coordinates, top + i, left], -1, side).store(job.out, strip)
+            always = sizes.at_most(side, rows) and sizes.at_most(side, columns)
+            last_row = first_row if always else b.select(is_square, first_row, last_row)
+        if last_row is not first_row:
+            with b.loop(first_row, last_row) as row:
 
-            def at(column: Instr, lanes: int, mask: Instr | None) -> Point:
-                return Point(b, [*coordinates, row, start + column], -1, lanes, mask)
+                def at(column: Instr, lanes: int, mask: Instr | None) -> Point:
+                    return Point(b, [*coordinates, row, start + column], -1, lanes, mask)
 
-            sweep(b, count, lanes, at, job.term, job.out)
-    per_vector = terms.cost(job.term) + 2 + (lanes if transposes else 0)
+                sweep(b, count, lanes, at, job.term, job.out)
+    per_vector = terms.cost(job.term) + (8 if transposes else 2)
     vectors = sizes.product(job.shape[:-1]) * sizes.ceil_div(
         columns, register_lanes(target, job.term, job.out)
     )

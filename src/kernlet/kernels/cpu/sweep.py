@@ -13,6 +13,8 @@ from kernlet.kernels import terms
 from kernlet.kernels.emitter import Emitter, Point
 from kernlet.kernels.terms import Term
 
+_SHORT_LANES = 8  # for short rows of narrow elements, which only AVX-512 can mask
+
 PointAt = Callable[[Instr, int, Instr | None], Point]  # from a coordinate, the lanes and their mask
 
 
@@ -53,6 +55,12 @@ def sweep(b: Emitter, count: Size | Instr, lanes: int, at: PointAt, term: Term, 
             write(at(i, lanes, None))
         return
     length = b.value(count)
+
+    def masked() -> None:
+        narrow = min(lanes, register_lanes(b.target, term, out))
+        with b.loop(0, length, narrow) as i:
+            write(at(i, narrow, first_lanes(b, length - i, narrow)))
+
     with b.when(length >= lanes):
         # The last vector overlaps the one before it: most processors mask only some types, and slowly.
         last = at(length - lanes, lanes, None)
@@ -61,6 +69,11 @@ def sweep(b: Emitter, count: Size | Instr, lanes: int, at: PointAt, term: Term, 
             write(at(i, lanes, None))
         last.store(out, value)
     with b.otherwise():
-        narrow = min(lanes, register_lanes(b.target, term, out))
-        with b.loop(0, length, narrow) as i:
-            write(at(i, narrow, first_lanes(b, length - i, narrow)))
+        if (
+            lanes > _SHORT_LANES
+            and b.target.vector_bytes < 64
+            and min(load.dtype.size for load in terms.loads(term, out)) < 4
+        ):
+            sweep(b, length, _SHORT_LANES, at, term, out)
+        else:
+            masked()
