@@ -206,6 +206,8 @@ def _in_layout(function):
 def _taps(image, kernel_size, stride, padding, dilation, fill=0):
     """For each tap in turn, the pixels that it meets."""
     image = np.pad(image, [(0, 0), *padding, (0, 0)], constant_values=fill)
+    if tuple(kernel_size) == (1, 1):  # which fits an empty image too
+        return [image[:, :: stride[0], :: stride[1]]]
     spans = [(taps - 1) * step + 1 for taps, step in zip(kernel_size, dilation, strict=True)]
     windows = np.lib.stride_tricks.sliding_window_view(image, spans, (1, 2))
     windows = windows[:, :: stride[0], :: stride[1], :, :: dilation[0], :: dilation[1]]

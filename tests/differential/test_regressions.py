@@ -8,7 +8,8 @@ from kernlet import Quant
 
 N, M = (5, 0, 37), (33, 3, 1)  # named sizes, over three calls
 BYTES = Quant(0.02, -10)
-POOL = "kernel_size=(2, 2), stride=(1, 1), dilation=(1, 1), layout='NCHW'"
+PLAIN = "stride=(1, 1), dilation=(1, 1), layout='NCHW'"
+POOL = f"kernel_size=(2, 2), {PLAIN}"
 SPATIAL = "[(0, 0), (0, 0), (1, 0), (2, 1)]"
 
 
@@ -48,6 +49,13 @@ CASES = {
     ),
     "a pad along an axis that may be broadcast": case(
         Data((M,)), Data(((33, 1, 1),)), "k.pad(k.add(v0, v1), [(3, 9)])"
+    ),
+    "a chained layer that pads an empty image": case(
+        Data((1, 3, (3, 0, 4), (4, 3, 0))),
+        Data((20, 3, 1, 1), constant=True),
+        Data((20, 1, 3, 3), constant=True),
+        f"k.conv2d(v0, v1, padding=[(0, 0), (0, 0)], groups=1, {PLAIN})",
+        f"k.conv2d(v3, v2, padding=[(2, 2), (2, 2)], groups=20, {PLAIN})",
     ),
     "one element of a pad's margin": case(Data((N,)), "k.pad(v0, [(3, 3)])", "k.add(v1[0], v1[-1])"),
 }

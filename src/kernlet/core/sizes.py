@@ -147,9 +147,8 @@ def _shown(size: Size, depth: int) -> str:
     def show(atom: Atom) -> str:
         if atom.function == "symbol":
             return atom.args[0]
-        return (
-            f"{atom.function}({', '.join(_shown(arg, depth - 1) for arg in atom.args) if depth else '...'})"
-        )
+        args = ", ".join(_shown(arg, depth - 1) for arg in atom.args) if depth else "..."
+        return f"{atom.function}({args})"
 
     parts = []
     for monomial, factor in _terms(size).items():

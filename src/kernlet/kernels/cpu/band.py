@@ -60,10 +60,11 @@ def copied(
         pitch = most * stride_x + reach_x
         first_column, columns = start * stride_x, (stop - 1 - start) * stride_x + reach_x
     else:
-        most_rows = sizes.ceil_div(most, sizes.maximum(width, 1)) * stride_y + reach_y
+        divisor = sizes.maximum(width, 1)  # a chained layer may pad an empty image
+        most_rows = sizes.ceil_div(most, divisor) * stride_y + reach_y
         pitch = columns = (width - 1) * stride_x + reach_x
-        first_row = start // width * stride_y
-        rows = (stop - 1) // width * stride_y + reach_y - first_row
+        first_row = start // divisor * stride_y
+        rows = b.select(start < stop, (stop - 1) // divisor * stride_y + reach_y - first_row, 0)
     scratch, origin = thread_scratch(
         b, most_rows * pitch * depth + 64, spec.x
     )  # the last vector may overhang

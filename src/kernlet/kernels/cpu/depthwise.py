@@ -166,7 +166,7 @@ class _Nest:
             self.lines = (b.min(rows, self.height - self.first_row) - 1) * spec.strides[0] + self.reach_y
             if self.source:
                 height, width = spec.x_shape[-3:-1]
-                start = b.clamp(self.first_row * spec.strides[0] - self.top, 0, height - 1)
+                start = b.clamp(self.first_row * spec.strides[0] - self.top, 0, sizes.maximum(height - 1, 0))
                 stop = b.clamp(self.first_row * spec.strides[0] - self.top + self.lines, start + 1, height)
                 most = sizes.minimum(rows * spec.strides[0] + self.reach_y, height) * width
                 self.source.begin(self.image, start * width, stop * width, most)
