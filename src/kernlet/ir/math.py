@@ -51,7 +51,8 @@ def _abs(x: Instr) -> Instr:
 
 def _is_finite(x: Instr) -> Instr:
     form = _FORMATS[x.dtype]
-    return _bits(_abs(x)) < (2 * form.bias + 1) << form.fraction
+    # Not through abs, which on NVIDIA's GPUs keeps the sign of a float64 NaN.
+    return (_bits(x) & form.signed.highest) < (2 * form.bias + 1) << form.fraction
 
 
 def _flip_sign(x: Instr, sign: Instr) -> Instr:
