@@ -128,8 +128,24 @@ def time_product(device, side):
     np.testing.assert_allclose(result[-1].numpy(), a[-1].numpy().astype(float) @ b.numpy(), 1e-4)
     call = functools.partial(kl.matmul, a, b, out=result)
     warm(call, device)
-    taken = seconds(call, device, queued=3)
-    print(f"{f'matmul {side} float32':36} {taken * 1e6:8.1f} us {2 * side**3 / taken / 1e9:6.0f} GFLOP/s")
+    report_product("matmul", side, seconds(call, device, queued=3))
+
+
+def time_cublas(side):
+    """In strict float32, where PyTorch with CUDA is installed."""
+    try:
+        import torch
+    except ImportError:
+        return
+    if torch.cuda.is_available():
+        a, b, result = torch.rand(3, side, side, device="cuda")
+        call = functools.partial(torch.matmul, a, b, out=result)
+        warm(call, torch.cuda)
+        report_product("cuBLAS", side, seconds(call, torch.cuda, queued=3))
+
+
+def report_product(name, side, taken):
+    print(f"{f'{name} {side} float32':36} {taken * 1e6:8.1f} us {2 * side**3 / taken / 1e9:6.0f} GFLOP/s")
 
 
 def time_model(path, device, with_profile):
@@ -175,6 +191,7 @@ def main():
     time_operators(device, options.megabytes * 10**6, wanted)
     if wanted("matmul"):
         time_product(device, options.side)
+        time_cublas(options.side)
     for path in options.models:
         time_model(path, device, options.profile)
 

@@ -76,4 +76,5 @@ def compilations(device, empty_cache, monkeypatch):
 def no_drivers(tmp_path):
     """Environment variables under which a new process finds no OpenCL or EGL driver."""
     nowhere = str(tmp_path)
-    return {"OCL_ICD_VENDORS": nowhere, "OCL_ICD_FILENAMES": "", "__EGL_VENDOR_LIBRARY_DIRS": nowhere}
+    egl = {"__EGL_VENDOR_LIBRARY_DIRS": nowhere, "__EGL_VENDOR_LIBRARY_FILENAMES": ""}
+    return {"OCL_ICD_VENDORS": nowhere, "OCL_ICD_FILENAMES": "", **egl}

@@ -63,6 +63,23 @@ def convolution(x_shape, w_shape, stride=1, pad=0, groups=1):
     )
 
 
+def separable(stride, quant):
+    """A depthwise convolution and a pointwise one, which a large card does in one launch."""
+    weights = [floats(80, 3, 3, 1), floats(24, 1, 1, 80)]
+    if quant:
+        weights = [kl.tensor((w * 100).astype(np.int8), quant=kl.Quant(0.01)) for w in weights]
+
+    def network(x):
+        x = kl.quantize(x, quant, "int8") if quant else x
+        x = kl.conv2d(x, weights[0], floats(80), stride, 1, groups=80, layout="NHWC", activation="relu")
+        x = kl.conv2d(x, weights[1], layout="NHWC")
+        return kl.dequantize(x) if quant else x
+
+    x = floats(2, 9, 7, 80)
+    expected = lambda x: kl.configure(network, kl.TensorInfo(x.shape))(x)  # noqa: E731
+    return Case(f"separable-{stride}-{bool(quant)}", network, [x], expected, atol=0.051 if quant else 1e-5)
+
+
 def product(make, first, *again, **tolerance):
     operands = [[make(m, k), make(k, n)] for m, k, n in (first, *again)]
     expected = exact(np.matmul) if tolerance else lambda a, b: a.astype(np.int32) @ b.astype(np.int32)
@@ -127,7 +144,7 @@ def test_case(case, gpu):
 def card(request):
     """A device that claims many compute units, and so gets the kernels of a large card."""
     device = limited_device(request.param, "group_size=256")
-    device.target = dataclasses.replace(device.target, compute_units=16)
+    device.target = dataclasses.replace(device.target, compute_units=16, registers=128, stretch_bytes=16384)
     return device
 
 
@@ -135,11 +152,19 @@ def card(request):
     [
         product(floats, (70, 44, 50), (400, 100, 300), (1601, 36, 1500), (1500, 35, 1602), atol=1e-4),
         product(lambda *shape: integers(*shape, dtype="int8"), (300, 272, 260)),
+        Case(
+            "long-rows",
+            kl.subtract,
+            [octets(40001, 55), octets(55)],
+            np.subtract,
+            again=[[octets(7, 19), octets(19)]],
+        ),
+        *(separable(stride, quant) for stride, quant in ((1, None), (2, None), (1, kl.Quant(0.05, 3)))),
         convolution((1, 36, 29, 27), (70, 36, 3, 3), pad=1),
         convolution((1, 200, 7, 7), (64, 200, 3, 3), stride=2, pad=1),
     ]
 )
-def test_staged_products(case, card):
+def test_kernels_of_large_cards(case, card):
     check(case, card)
 
 

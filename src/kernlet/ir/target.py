@@ -13,9 +13,9 @@ class Target:
     vector_bytes: int  # of a register on a CPU; of the widest memory access on a GPU
     intrinsics: frozenset[str] = frozenset()  # those of `ir.intrinsics` that the back end emits itself
     has_float64: bool = True
+    registers: int = 16  # vector ones of a CPU core; 32-bit ones that a work-item can afford
 
     # CPUs
-    registers: int = 16
     multiplies_by_lane: bool = False  # one factor can be any lane of a register, without a broadcast
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
@@ -26,6 +26,7 @@ class Target:
     shared_bytes: int = 16 << 10
     max_allocations: int = 1 << 30  # distinct `Buffer.allocation`s in one kernel
     max_buffers: int = 64  # pointer arguments of one kernel
+    stretch_bytes: int = 0  # consecutive ones that a group should take where it only streams
     max_loop_steps: int = 1 << 30  # loop iterations of one work-item, in all
 
     @property

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import os
 from collections.abc import Callable
 from ctypes import byref, c_int, c_int64, c_void_p
 
@@ -16,6 +19,7 @@ class Context(DriverLock):
 
     def __init__(self, display: int) -> None:
         super().__init__()
+        _spare_the_parent()
         self._display = display
         self._handle = _create_context(display)
         release_with(self, egl.eglDestroyContext, display, self._handle)
@@ -75,6 +79,22 @@ class Context(DriverLock):
                     pass
             finally:
                 self._lock.release()
+
+
+@functools.cache
+def _spare_the_parent() -> None:
+    """NVIDIA's driver shuts down as a forked child exits, and takes the parent's contexts with it.
+
+    So such a child skips the exit handlers of the C libraries that it inherits, after Python has run its own.
+    """
+    libc = ctypes.CDLL(None)
+
+    def skip_handlers() -> None:
+        libc.on_exit(libc._exit, None)
+        libc["__cxa_atexit"](libc.fflush, None, None)  # handlers run from the last to the first
+
+    if hasattr(libc, "on_exit"):
+        os.register_at_fork(after_in_child=skip_handlers)
 
 
 def _create_context(display: int) -> int:

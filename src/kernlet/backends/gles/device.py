@@ -17,7 +17,7 @@ from kernlet.backends.gles.context import Context, integer
 from kernlet.backends.gles.launches import CallList
 from kernlet.backends.gles.programs import Program, compile_all, load_all
 from kernlet.backends.gpu.device import STAGING_BYTES, WIDEST_ACCESS, GpuDevice, Memory
-from kernlet.backends.gpu.limits import Limits
+from kernlet.backends.gpu.limits import Limits, registers
 from kernlet.core.errors import DeviceError
 from kernlet.ir.target import Target
 
@@ -56,16 +56,20 @@ class GLESDevice(GpuDevice):
     @cached_property
     def target(self) -> Target:
         # OpenGL ES does not tell the number of compute units, so it is guessed: a large card or a small GPU.
-        units = 128 if "NVIDIA" in self._driver else 8 if self.is_gpu else 4
+        is_nvidia = "NVIDIA" in self._driver
+        units = 128 if is_nvidia else 8 if self.is_gpu else 4
         return Target(
             work_groups=True,
             vector_bytes=WIDEST_ACCESS,
             intrinsics=frozenset(self._intrinsics),
             has_float64=False,
+            registers=registers(is_nvidia),
             compute_units=units,
             max_group_size=self.limits.group_size,
             shared_bytes=self.limits.shared_bytes,
             max_allocations=self.limits.allocations,
+            # With shorter ones, NVIDIA's driver streams three buffers a third slower.
+            stretch_bytes=256 << 10 if is_nvidia else 0,
             max_loop_steps=_LLVMPIPE_LOOP_STEPS if "llvmpipe" in self.name else Target.max_loop_steps,
         )
 

@@ -8,6 +8,11 @@ from typing import NamedTuple
 from kernlet.core.errors import ValidationError
 
 
+def registers(is_nvidia: bool) -> int:
+    """No driver tells how many a work-item can have. Mobile GPUs have 64."""
+    return 255 if is_nvidia else 64
+
+
 class Limits(NamedTuple):
     group_size: int
     shared_bytes: int

@@ -16,7 +16,7 @@ import numpy as np
 from kernlet.backends.device import Device, Launch
 from kernlet.backends.gpu.device import STAGING_BYTES, WIDEST_ACCESS, DriverLock, GpuDevice, Memory
 from kernlet.backends.gpu.library import release_with
-from kernlet.backends.gpu.limits import Limits
+from kernlet.backends.gpu.limits import Limits, registers
 from kernlet.backends.opencl.pocl import usable_cache_folder
 from kernlet.core.errors import DeviceError
 from kernlet.ir.target import Target
@@ -45,7 +45,7 @@ class OpenCLDevice(GpuDevice):
     def __init__(self, device: pyopencl.Device, queue: pyopencl.CommandQueue | None = None) -> None:
         # Most drivers allow a kernel with many registers less than the device's largest group. NVIDIA's
         # fits the registers to the group instead.
-        largest_group = 1024 if "cl_nv_device_attribute_query" in device.extensions else 256
+        largest_group = 1024 if _is_nvidia(device) else 256
         limits = Limits(
             group_size=min(device.max_work_group_size, device.max_work_item_sizes[0], largest_group),
             shared_bytes=min(device.local_mem_size, 64 << 10),
@@ -67,6 +67,7 @@ class OpenCLDevice(GpuDevice):
             vector_bytes=WIDEST_ACCESS,
             intrinsics=frozenset(self._features.intrinsics),
             has_float64=self._features.has_float64,
+            registers=registers(_is_nvidia(self._device)),
             compute_units=self._device.max_compute_units,
             max_group_size=self.limits.group_size,
             shared_bytes=self.limits.shared_bytes,
@@ -172,6 +173,10 @@ class OpenCLDevice(GpuDevice):
 
     def _launch_list(self, module: Program, launches: list[Launch]) -> KernelList:
         return KernelList(self._queue, module, launches)
+
+
+def _is_nvidia(device: pyopencl.Device) -> bool:
+    return "cl_nv_device_attribute_query" in device.extensions
 
 
 def _unmap_and_release(queue: pyopencl.CommandQueue, handle: int, address: int) -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import array
-import ctypes
-import itertools
 from collections.abc import Sequence
-from ctypes import byref, c_size_t, c_void_p
+from ctypes import addressof, c_size_t, c_void_p
+from typing import Any
 
 from kernlet.backends.device import Launch, Region
+from kernlet.backends.gpu.calls import Calls
 from kernlet.backends.gpu.device import LaunchList, launch_numbers
 from kernlet.backends.gpu.library import release_with
 from kernlet.backends.opencl.api import check, cl, create
@@ -16,9 +16,6 @@ from kernlet.backends.opencl.api import check, cl, create
 # A kernel takes a pointer for each allocation, and then its numbers in vectors: each argument slows a launch.
 NUMBERS_PER_ARGUMENT = 8
 KERNEL_NAME = "KERNEL_NAME"  # in a source, until `kernel_name` replaces it
-
-# Without declared argument types, a call with ready-made arguments takes a third of the time.
-_enqueue = ctypes.cast(cl.clEnqueueNDRangeKernel, ctypes.PYFUNCTYPE(ctypes.c_int))
 
 
 def kernel_name(position: int) -> str:
@@ -51,19 +48,27 @@ def _release_kernels(kernels: list[c_void_p]) -> None:
 
 class KernelList(LaunchList):
     def __init__(self, queue: Queue, program: Program, launches: list[Launch]) -> None:
-        self._queue = queue
         self._launches = launches
         self._slots = [list(dict.fromkeys(slot for slot, _ in launch.buffers)) for launch in launches]
         self._kernels: list[c_void_p] = []
-        self._calls = []
         self._is_new = True
         release_with(self, _release_kernels, self._kernels)
-        for launch in launches:
+        self._ranges = [(c_size_t(one.tasks * one.group_size), c_size_t(one.group_size)) for one in launches]
+        handle = queue.handle.value or 0
+        fence = [] if queue.in_order else [(cl.clEnqueueBarrierWithWaitList, handle, 0, 0, 0)]
+        calls: list[tuple[Any, ...]] = [*fence]
+        for launch, ranges in zip(launches, self._ranges, strict=True):
             name = kernel_name(launch.kernel).encode()
-            kernel = c_void_p(create(cl.clCreateKernel, program.handle, name, doing="make a kernel"))
-            self._kernels.append(kernel)
-            items, group = c_size_t(launch.tasks * launch.group_size), c_size_t(launch.group_size)
-            self._calls.append((queue.handle, kernel, 1, None, byref(items), byref(group), 0, None, None))
+            kernel = create(cl.clCreateKernel, program.handle, name, doing="make a kernel")
+            self._kernels.append(c_void_p(kernel))
+            calls += [
+                (cl.clEnqueueNDRangeKernel, handle, kernel, 1, 0, *map(addressof, ranges), 0, 0, 0),
+                *fence,
+            ]
+        calls.append((cl.clFlush, handle))
+        self._calls = Calls(len(calls), give_statuses=True)
+        for position, call in enumerate(calls):
+            self._calls.put(position, *call)
 
     def bind(self, regions: Sequence[Region], changed: set[int]) -> None:
         handles = {slot: bytes(c_void_p(regions[slot].memory.handle)) for slot in changed}
@@ -80,10 +85,4 @@ class KernelList(LaunchList):
         self._is_new = False
 
     def enqueue(self) -> None:
-        queue = self._queue
-        queue.fence()
-        for status in itertools.starmap(_enqueue, self._calls):
-            if status or not queue.in_order:
-                check(status, "launch a kernel")
-                queue.fence()
-        check(cl.clFlush(queue.handle), "start its queue")
+        check(self._calls.replay(), "launch a kernel")

@@ -10,14 +10,14 @@ from kernlet.ir.target import Target
 from kernlet.kernels import terms
 from kernlet.kernels.terms import Term
 
-_ITEMS_PER_UNIT = 1024  # that hide the latency of memory
+ITEMS_PER_UNIT = 1024  # that hide the latency of memory
 _MOST_CODE = 192  # in units of `terms.cost`: every lane is code of its own, which takes time to compile
 _TOO_LONG = "got work that takes {} loop steps in one work-item, expected at most {} on this device"
 
 
 def busy_items(target: Target) -> int:
     """Work-items that keep the whole device busy."""
-    return target.compute_units * _ITEMS_PER_UNIT
+    return target.compute_units * ITEMS_PER_UNIT
 
 
 def is_large(target: Target) -> bool:

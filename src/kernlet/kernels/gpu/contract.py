@@ -16,9 +16,10 @@ from kernlet.kernels.emitter import Built
 from kernlet.kernels.gpu import budget, dense, depthwise, multiples, tiles
 from kernlet.kernels.gpu.operands import CHANNELS
 from kernlet.kernels.gpu.staged import StagedNest
-from kernlet.kernels.terms import Job
+from kernlet.kernels.terms import Contraction, Job
 from kernlet.runtime import size_table
 
+_MOST_CHAINED = 4  # depthwise results for each busy work-item
 _SCALES = (1, 8, 64)  # of open sizes, from the smallest that is likely
 
 
@@ -27,14 +28,34 @@ def pack_weights(node: Value, target: Target) -> tuple[Value, Any]:
     return (depthwise if node.attrs["depthwise"] else dense).pack_weights(node, target), None
 
 
+def can_chain(source: Contraction, spec: Contraction, target: Target) -> bool:
+    """Whether a pointwise kernel should compute the depthwise one before it as it reads its input.
+
+    Each column of groups repeats that work, which pays where a launch takes longer.
+    """
+    leading = len(spec.x_shape) - 3
+    return (
+        budget.is_large(target)
+        and target.max_allocations >= 16
+        and source.depthwise
+        and depthwise.is_unrolled(source)
+        and source.x.is_plain_load
+        and spec.is_pointwise
+        and not spec.depthwise
+        and all(stride == 0 for stride in spec.weights.strides[:leading])
+        and dense.has_whole_steps(spec, target)
+        and sizes.at_most(sizes.product(spec.x_shape), _MOST_CHAINED * budget.busy_items(target))
+    )
+
+
 def contract_kernels(job: Job, target: Target) -> list[Built]:
-    job = normalize.contract_job(job)
+    source_pixels, job = job.shape[:-1], normalize.contract_job(job)
     if job.anchor.depthwise:
         return [depthwise.build(job, target)]
-    product = dense.Product(job, target)
+    product = dense.Product(job, target, source_pixels)
     results: dict[tiles.Tile, int] = {}  # of the largest problem that each tile is chosen for
-    for scale in _SCALES if budget.is_large(target) else _SCALES[1:2]:
-        problem = _likely(product, scale)
+    scales = _SCALES if budget.is_large(target) else _SCALES[1:2]
+    for problem in dict.fromkeys(_likely(product, scale) for scale in scales):
         results[tiles.choose(problem, target)] = problem.images * problem.pixels * problem.vectors
     ladder = sorted(results, key=results.__getitem__)
     count = product.images * product.pixels * product.vectors
@@ -48,7 +69,9 @@ def contract_kernels(job: Job, target: Target) -> list[Built]:
         is_aligned = whole_steps * whole_vectors
         variants += [(aligned, tile, is_largest * is_aligned), (job, tile, is_largest * (1 - is_aligned))]
     return [
-        (StagedNest if tile.staged_steps else dense.Nest)(dense.Product(job, target), tile, target).build(on)
+        (StagedNest if tile.staged_steps else dense.Nest)(
+            dense.Product(job, target, source_pixels), tile, target
+        ).build(on)
         for job, tile, on in variants
         if on != 0
     ]
@@ -70,4 +93,5 @@ def _likely(product: dense.Product, scale: int) -> tiles.Problem:
         product.step_words,
         product.words.dtype.size,
         product.spec.taps != (1, 1),
+        math.prod(product.spec.source.taps) if product.spec.source else 0,
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
-from kernlet.core.sizes import Size
+from kernlet.core.sizes import Shape, Size
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 from kernlet.ir.intrinsics import dot_name, pack
@@ -17,8 +17,8 @@ from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.target import Target
 from kernlet.kernels import terms
 from kernlet.kernels.emitter import Built, Emitter, Point
-from kernlet.kernels.gpu import budget
-from kernlet.kernels.gpu.operands import CHANNELS, finish, input_point, weights_vector
+from kernlet.kernels.gpu import budget, depthwise
+from kernlet.kernels.gpu.operands import CHANNELS, as_product, finish, input_point, weights_vector
 from kernlet.kernels.gpu.tiles import Tile
 from kernlet.kernels.terms import Contraction, Job
 from kernlet.kernels.words import Words, permute_last, split_axis
@@ -40,6 +40,12 @@ def _step_words(depth: Size, words: Words) -> int:
     return count if count <= _STEP_WORDS else 2 if count % _STEP_WORDS == 2 else _STEP_WORDS
 
 
+def has_whole_steps(spec: Contraction, target: Target) -> bool:
+    """Whether the depth divides into steps of the usual length."""
+    words = _words(spec.x.dtype, spec.weights.dtype, target)
+    return sizes.divides(_STEP_WORDS * words.depth, spec.x_shape[-1])
+
+
 def pack_weights(node: Value, target: Target) -> Value:
     """To [..., taps, words of the depth, channels, elements of a word], in whole steps and vectors."""
     x, w = node.inputs[:2]
@@ -56,8 +62,9 @@ def pack_weights(node: Value, target: Target) -> Value:
 class Product:
     """A contraction as matrices: for each image, pixels by steps times steps by vectors of channels."""
 
-    def __init__(self, job: Job, target: Target) -> None:
+    def __init__(self, job: Job, target: Target, source_pixels: Shape) -> None:
         self.job = job
+        self.source_pixels = source_pixels  # the axes of the pixels before any were merged
         self.spec: Contraction = job.anchor
         spec = self.spec
         self.words = _words(spec.x.dtype, spec.weights.dtype, target)
@@ -106,7 +113,8 @@ class Nest:
                 self._finish(part, total)
         else:
             self._merge(totals)
-        name = f"dense {product.spec.taps} {product.spec.x_shape[-1]} to {job.shape} tile {tuple(tile)}"
+        kind = "depthwise, dense" if product.spec.source else "dense"
+        name = f"{kind} {product.spec.taps} {product.spec.x_shape[-1]} to {job.shape} tile {tuple(tile)}"
         return b.built(name, sizes.product(job.shape) * (product.steps + terms.cost(job.term)))
 
     def _row(self, row: Operand) -> Instr:
@@ -150,6 +158,9 @@ class Nest:
         *tap, depth_step = b.unravel(step, (*spec.taps, sizes.maximum(product.depth_steps, 1)))
         lanes = product.step_elements
         point, inside = input_point(b, spec, pixel, tap, depth_step * lanes, lanes, live)
+        if spec.source:
+            place = b.unravel(row, product.source_pixels)
+            point.values |= as_product(spec.x, depthwise.sums(b, spec.source, place, depth_step, lanes, live))
         x = point.vector(spec.x)
         x = self._as_words(x if point.mask is None else b.select(point.mask, x, 0))
         if inside is not None:

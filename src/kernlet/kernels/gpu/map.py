@@ -2,23 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from kernlet.core import sizes
 from kernlet.core.sizes import Size
+from kernlet.ir.nodes import Instr
 from kernlet.ir.target import Target
 from kernlet.kernels import normalize, terms
 from kernlet.kernels.emitter import Built, Emitter, Point
-from kernlet.kernels.gpu import budget, multiples
+from kernlet.kernels.gpu import budget, long_rows, multiples
 from kernlet.kernels.gpu.sliding import SlidingPoint, sliding_tap
 from kernlet.kernels.gpu.wrapping import WrappingPoint, is_flat
-from kernlet.kernels.terms import Job
+from kernlet.kernels.terms import Job, Term
 
 _GROUP_SIZE = 256
+_LONG = 128  # elements for each busy work-item: a map of that many repays further launches
 
 
 def map_kernels(job: Job, target: Target) -> list[Built]:
     job = normalize.map_job(job)
     budget.require_steps(target, budget.window_steps(job.term))
     windows = [term for term in terms.walk(job.term) if term.op == "window"]
+    return _with_windows(job, target, windows) if windows else _without_windows(job, target)
+
+
+def _without_windows(job: Job, target: Target) -> list[Built]:
+    lanes = _lanes(job, target)
+    # Gathering bytes one by one costs more than their arithmetic.
+    gathers = job.out.dtype.size == 1 and not sizes.divides(lanes, job.shape[-1])
+    if gathers and budget.is_large(target) and long_rows.repeats_a_row(job):
+        is_long = sizes.less(_LONG * budget.busy_items(target), sizes.product(job.shape))
+        is_long *= sizes.less(lanes * lanes, job.shape[0])
+        if is_long != 0:
+            parts, rest = long_rows.bundled(job, lanes, is_long * (job.shape[0] // lanes))
+            return [*(_in_vectors(part, target, is_long) for part in parts), _in_vectors(rest, target, 1)]
+    return [_in_vectors(job, target, 1)]
+
+
+def _with_windows(job: Job, target: Target, windows: list[Term]) -> list[Built]:
     rank, count = len(job.shape), sizes.product(job.shape)
     axes = [a for a in range(rank) if len(windows) == 1 and sliding_tap(windows[0], rank, a) is not None]
     if not axes:
@@ -33,6 +55,20 @@ def map_kernels(job: Job, target: Target) -> list[Built]:
         slides *= is_aligned
         built = [_in_vectors(aligned, target, slides)] if slides != 0 else []
     return built if slides == 1 else [*built, _in_vectors(job, target, 1 - slides)]
+
+
+@contextmanager
+def _work_items(b: Emitter, count: Size) -> Iterator[Instr]:
+    """Where the target asks for it, a group takes a long stretch of a large tensor, in several trips."""
+    target = b.target
+    group_size = min(_GROUP_SIZE, target.max_group_size)
+    most = target.stretch_bytes // (group_size * target.vector_bytes)
+    trips = sizes.clamp(count // budget.busy_items(target), 1, max(most, 1))
+    b.kernel.group_size, b.kernel.tasks = group_size, sizes.ceil_div(count, group_size * trips)
+    with b.loop(0, trips) as trip:
+        item = (b.id("group") * trips + trip) * group_size + b.id("item")
+        with b.when(item < count):
+            yield item
 
 
 def _built(b: Emitter, job: Job, condition: Size) -> Built:
@@ -63,7 +99,7 @@ def _in_vectors(job: Job, target: Target, condition: Size) -> Built:
     def write(point: Point) -> None:
         point.store(job.out, point.evaluate(job.term))
 
-    with b.work_items(vectors + rest, _GROUP_SIZE) as item:
+    with _work_items(b, vectors + rest) as item:
         with b.when(item < vectors if rest != 0 else b.value(0).eq(0)):
             if wraps:
                 write(WrappingPoint(b, job.shape, item * lanes, lanes))

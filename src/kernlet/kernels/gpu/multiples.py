@@ -1,4 +1,4 @@
-"""Kernels for when a size that is only known at run time turns out to be a multiple, so that vectors align."""
+"""Kernels for when an open size turns out to be a multiple, so that vectors align."""
 
 from __future__ import annotations
 
@@ -24,11 +24,14 @@ def assuming(job: Job, size: Size, multiple: int) -> tuple[Job, Size]:
         view = term.view
         return replace(term, view=view._replace(strides=tuple(map(written, view.strides)))) if view else term
 
-    term, out = (terms.rewritten(root, rule) for root in (job.term, job.out))
-    assert term and out
+    def rewritten(root: Term) -> Term:
+        return terms.rewritten(root, rule) or root
+
     anchor = job.anchor
     if isinstance(anchor, terms.Contraction):
         x_shape = (*anchor.x_shape[:-1], written(anchor.x_shape[-1]))
-        anchor = replace(anchor, x=terms.rewritten(anchor.x, rule), x_shape=x_shape)
+        anchor = replace(anchor, x=rewritten(anchor.x), x_shape=x_shape)
     shape = (*job.shape[:-1], written(job.shape[-1]))
-    return replace(job, shape=shape, term=term, out=out, anchor=anchor), sizes.equal(size, rounded)
+    return replace(
+        job, shape=shape, term=rewritten(job.term), out=rewritten(job.out), anchor=anchor
+    ), sizes.equal(size, rounded)

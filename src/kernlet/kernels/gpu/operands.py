@@ -12,7 +12,7 @@ from kernlet.core.strided import Strided
 from kernlet.ir.nodes import Instr, Operand
 from kernlet.kernels import terms
 from kernlet.kernels.emitter import Emitter, Point
-from kernlet.kernels.terms import Contraction, Job
+from kernlet.kernels.terms import Contraction, Job, Term
 
 CHANNELS = 4  # of the result, in one vector
 
@@ -62,9 +62,14 @@ def weights_vector(
     return Point(b, [*image, number * lanes], -1, lanes, aligned=lanes, guard=guard).vector(weights)
 
 
+def as_product(root: Term, total: Instr) -> dict[Term, Instr]:
+    return {term: total for term in terms.walk(root) if term.op == "product"}
+
+
 def finish(b: Emitter, job: Job, pixel: Sequence[Operand], channel: Operand, total: Instr) -> None:
     """Applies the epilogue to a vector of sums, and stores it."""
-    given = {term: total for term in terms.walk(job.term) if term.op == "product"}
     mask = lanes_below(b, channel, total.lanes, job.shape[-1])
-    point = Point(b, [*pixel, channel], -1, total.lanes, mask, given, aligned=total.lanes)
+    point = Point(
+        b, [*pixel, channel], -1, total.lanes, mask, as_product(job.term, total), aligned=total.lanes
+    )
     point.store(job.out, point.evaluate(job.term))

@@ -26,11 +26,12 @@ from kernlet.kernels.reducers import Reducer, State
 from kernlet.kernels.stages import Partials
 from kernlet.kernels.terms import Job, Term
 
-_GROUP_SIZE = 256
+_GROUP_SIZE = 128
 _NEIGHBOURS = 32  # work-items whose loads should lie side by side
 _LOADS_AT_ONCE = 4
-_WAVES = 8  # of groups, so that the last, which leaves part of the device idle, is brief
+_WAVES = 4  # of groups, so that the last, which leaves part of the device idle, is brief
 _SHARE_WAVES = 2
+_MOST_TRIPS = 256  # a float sum of so many stays accurate in one loop, which takes fewer registers than three
 _STEPS_PER_SHARE = 32  # that repay a second kernel
 
 
@@ -38,13 +39,15 @@ class _Split(NamedTuple):
     group_size: int
     team_size: Size
     shares: Size
+    is_brief: bool  # whether a work-item makes at most _MOST_TRIPS
 
 
 def reduce_kernels(job: Job, target: Target) -> list[Built]:
     reduction = normalize.reduce_job(job)
     lanes = _lanes(reduction, target)
     has_vectors = sizes.less(lanes - 1, _vector_extent(reduction)) if lanes > 1 else 1
-    split = _split(reduction, target, lanes, sizes.select(has_vectors, lanes, 1))
+    may_share = len(reduction.folds) == 1 and not reduction.spreads
+    split = _split(reduction, target, lanes, sizes.select(has_vectors, lanes, 1), may_share)
     partials = Partials(reduction, split.shares) if split.shares != 1 else None
     variants = [(lanes, has_vectors), (1, 1 - has_vectors)]
     built = [_Nest(reduction, target, split, n, partials).build(on) for n, on in variants if on != 0]
@@ -112,7 +115,7 @@ def _extents(reduction: Reduction, lanes: Size) -> tuple[list[Size], list[Size]]
     return kept, reduced
 
 
-def _split(reduction: Reduction, target: Target, widest: int, lanes: Size, may_share: bool = True) -> _Split:
+def _split(reduction: Reduction, target: Target, widest: int, lanes: Size, may_share: bool) -> _Split:
     kept, reduced = _extents(reduction, lanes)
     results, steps = sizes.maximum(sizes.product(kept), 1), sizes.product(reduced)
     state_bytes = sum(max(f.args[0].dtype.size, 4) + 4 * f.attr.startswith("arg") for f in reduction.folds)
@@ -128,7 +131,8 @@ def _split(reduction: Reduction, target: Target, widest: int, lanes: Size, may_s
     else:
         team_size = sizes.minimum(team_size, group_size // sizes.minimum(results, _NEIGHBOURS))
     shares: Size = 1
-    if may_share and len(reduction.folds) == 1 and not reduction.spreads:
+    if may_share:
+        fewest = sizes.maximum(fewest, sizes.ceil_div(steps, _MOST_TRIPS))
         team_size = group_size // (group_size // sizes.clamp(team_size, 1, group_size))
         shares = sizes.minimum(_SHARE_WAVES * wanted, steps // _STEPS_PER_SHARE) // team_size
         shares = sizes.maximum(sizes.maximum(shares, sizes.ceil_div(fewest, team_size)), 1)
@@ -137,7 +141,7 @@ def _split(reduction: Reduction, target: Target, widest: int, lanes: Size, may_s
     else:
         team_size = group_size // (group_size // sizes.clamp(sizes.maximum(team_size, fewest), 1, group_size))
     budget.require_steps(target, sizes.ceil_div(steps, team_size * shares) * passes)
-    return _Split(group_size, team_size, shares)
+    return _Split(group_size, team_size, shares, may_share)
 
 
 class _Nest:
@@ -156,7 +160,7 @@ class _Nest:
         self.given: dict[Term, Instr] = {}
 
     def build(self, condition: Size) -> Built:
-        b, reduction, (group_size, team_size, shares) = self.b, self.reduction, self.split
+        b, reduction, (group_size, team_size, shares, _) = self.b, self.reduction, self.split
         self.team = Team(b, group_size, team_size, is_contiguous=reduction.along_reduced)
         results, steps = sizes.product(self.kept), sizes.product(self.reduced)
         groups = sizes.ceil_div(results, self.team.count)
@@ -165,6 +169,7 @@ class _Nest:
         # Teams without a result repeat the last one, since barriers need every work-item.
         result = group * self.team.count + self.team.number
         self.place = b.unravel(b.min(result, results - 1), self.kept)
+        self.fresh = None if reduction.along_reduced else self._fresh(self.place[-1])
         if not reduction.along_reduced:
             self.place[-1] = self._first_lane(self.place[-1])
         self.steps = sizes.ceil_div(steps, shares)
@@ -177,7 +182,9 @@ class _Nest:
         with b.when((result < results) & self.team.is_whole):
             if reduction.spreads:
                 with b.loop(self.team.member, steps, team_size) as step:
-                    self._write(self._at(b.unravel(step, self.reduced)))
+                    vector = b.unravel(step, self.reduced)
+                    fresh = self._fresh(vector[-1]) if reduction.along_reduced else self.fresh
+                    self._write(self._at(vector), fresh)
             else:
                 with b.when(self.team.member.eq(0)):
                     self._finish(state)
@@ -187,6 +194,13 @@ class _Nest:
     def _first_lane(self, vector: Instr) -> Instr:
         first = vector * self.lanes
         return self.b.min(first, _vector_extent(self.reduction) - self.lanes) if self.overlaps else first
+
+    def _repeated(self, vector: Instr) -> Instr:
+        """How many of its lanes the vector before it has too."""
+        return vector * self.lanes - self._first_lane(vector) if self.overlaps else self.b.value(0)
+
+    def _fresh(self, vector: Instr) -> Instr:
+        return self.b.iota(self.lanes) >= self._repeated(vector)
 
     def _point(self, reduced: Sequence[Operand], axis: int, lanes: int, guard: Instr | None) -> Point:
         aligned = 1 if self.overlaps else lanes
@@ -214,11 +228,9 @@ class _Nest:
         if not reduction.along_reduced:
             return reducer.element(point.vector(body), lambda: step, counts)
 
-        first = self._first_lane(vector[-1])
-        repeated = vector[-1] * self.lanes - first if self.overlaps else b.value(0)
         if reducer.op == "sum" and source.is_plain_load and _sums_in_words(source, body, self.lanes):
-            return (_word_sums(point.vector(source), repeated),)
-        fresh = b.iota(self.lanes) >= repeated
+            return (_word_sums(point.vector(source), self._repeated(vector[-1])),)
+        first, fresh = self._first_lane(vector[-1]), self._fresh(vector[-1])
         line = step // self.reduced[-1] if vector[:-1] else b.value(0)
         position = line * reduction.reduced[-1] + first + b.iota(self.lanes)
         return reducer.element(
@@ -246,22 +258,26 @@ class _Nest:
             return reducer.narrowed(tuple(b.value(part, lanes=state_lanes) for part in state), state_lanes)
 
         trips = sizes.ceil_div(own_steps, unroll)
-        own = reducer.over(0, trips, 1, elements, state_lanes, trips)
+        own = reducer.over(0, trips, 1, elements, state_lanes, _MOST_TRIPS if self.split.is_brief else trips)
         value, *position = team.merged(reducer, own, self.reduction.spreads or len(self.reduction.folds) > 1)
         return value.cast(fold.args[0].dtype), *position
 
-    def _write(self, point: Point) -> None:
-        point.store(self.reduction.job.out, point.evaluate(self.reduction.job.term))
+    def _write(self, point: Point, fresh: Instr | None) -> None:
+        value = point.evaluate(self.reduction.job.term)
+        point.mask = fresh
+        point.store(self.reduction.job.out, value)
 
     def _finish(self, state: State) -> None:
         if self.partials is None:
-            self._write(self._at_result())
+            self._write(self._at_result(), self.fresh)
             return
         with self.b.when(self.b.size(self.partials.needed).eq(1)):
-            self.partials.store(self._at_result(self.share), state)
+            point = self._at_result(self.share)
+            point.mask = self.fresh
+            self.partials.store(point, state)
         if self.partials.needed != 1:
             with self.b.otherwise():
-                self._write(self._at_result())
+                self._write(self._at_result(), self.fresh)
 
 
 class _Merge(_Nest):
@@ -276,4 +292,4 @@ class _Merge(_Nest):
         return reducer.element(point.evaluate(value), lambda: point.evaluate(*position), inside)
 
     def _finish(self, state: State) -> None:
-        self._write(self._at_result())
+        self._write(self._at_result(), self.fresh)

@@ -11,10 +11,10 @@ from kernlet.ir.target import Target
 from kernlet.kernels.gpu import budget
 from kernlet.kernels.gpu.operands import CHANNELS
 
-_SHAPES = ((1, 1), (2, 1), (4, 1), (2, 2), (4, 2), (8, 1), (8, 2))  # of a work-item's results
-_SMALL_DEVICE_SHAPES = _SHAPES[:3]
+_SHAPES = ((1, 1), (2, 1), (4, 1), (2, 2), (4, 2), (8, 1), (8, 2), (8, 4))  # of a work-item's results
 _POWERS = tuple(1 << n for n in range(9))
 _REGISTERS = 65536  # of a compute unit
+_MOST_SUMS = 4096  # vectors in a group
 _WARP = 32
 
 
@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     step_words: int
     word_bytes: int
     has_taps: bool
+    source_taps: int  # of the depthwise convolution that makes each input; 0 without one
 
 
 class Tile(NamedTuple):
@@ -37,7 +38,6 @@ class Tile(NamedTuple):
     across: int
     team_size: int = 1
     staged_steps: int = 0  # that a member takes from shared memory at a time; 0 reads the operands directly
-    buffers: int = 1
 
     @property
     def group_size(self) -> int:
@@ -59,9 +59,18 @@ class Tile(NamedTuple):
         return self.team_size * self.staged_steps
 
     @property
+    def slab_vectors(self) -> int:
+        return (self.rows + 1 + CHANNELS * self.columns) * self.slab
+
+    @property
+    def sides(self) -> int:
+        """Slabs in shared memory. A second saves a barrier, but teams gain more from larger ones."""
+        return 2 if self.team_size == 1 else 1
+
+    @property
     def shared_words(self) -> int:
         sums = self.team_size * self.rows * self.columns if self.team_size > 1 else 0
-        return CHANNELS * max((self.rows + 1 + CHANNELS * self.columns) * self.slab * self.buffers, sums)
+        return CHANNELS * max(self.sides * self.slab_vectors, sums)
 
 
 @functools.lru_cache(1024)
@@ -70,16 +79,16 @@ def choose(problem: Problem, target: Target) -> Tile:
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
-    """Small devices have few registers, and often no shared memory but their cache."""
+    """Small devices get no staged tiles: often their shared memory is only their cache."""
     is_large = budget.is_large(target)
     largest = budget.power_below(min(target.max_group_size, 512 if is_large else 64))
     groups = [size for size in (largest // 4, largest // 2, largest) if size >= min(largest, 64)]
     stagings = (
         (0, 1, 2, 4) if is_large and problem.step_words == CHANNELS and problem.word_bytes == 4 else (0,)
     )
-    shapes = _SHAPES if is_large else _SMALL_DEVICE_SHAPES
+    shapes = [shape for shape in _SHAPES if _registers(shape[0] * shape[1]) <= target.registers]
     for (pixels, vectors), size, team, across in itertools.product(shapes, groups, _POWERS, _POWERS[:6]):
-        if team * across > size or team > problem.steps or size * pixels * vectors > 4096:
+        if team * across > size or team > problem.steps or size * pixels * vectors > _MOST_SUMS:
             continue
         if pixels >= 2 * problem.pixels or vectors * across >= 2 * problem.vectors:
             continue
@@ -87,6 +96,10 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
             tile = Tile(pixels, vectors, size // team // across, across, team, staged_steps)
             if tile.shared_words * problem.word_bytes <= target.shared_bytes and _copies_evenly(tile):
                 yield tile
+
+
+def _registers(sums: int) -> float:
+    return 40 + 4.8 * sums
 
 
 def _copies_evenly(tile: Tile) -> bool:
@@ -98,7 +111,7 @@ def _copies_evenly(tile: Tile) -> bool:
 
 def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     """A soft maximum of what four resources need. The constants are fitted to times on an NVIDIA H100."""
-    images, pixels, vectors, steps, step_words, word_bytes, has_taps = problem
+    images, pixels, vectors, steps, step_words, word_bytes, has_taps, source_taps = problem
     groups = -(-images * -(-pixels // tile.rows) * -(-vectors // tile.columns) // target.compute_units)
     warps, parts = groups * -(-tile.group_size // _WARP), tile.pixels * tile.vectors
     at_once = max(tile.staged_steps, 1)
@@ -109,24 +122,21 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     inputs, weights, from_shared = float(tile.pixels), float(tile.vectors * step_words), 0.0
     if tile.staged_steps:
         inputs, weights, from_shared = inputs / tile.across, weights / tile.down, inputs + weights
-    per_step = (
-        parts * CHANNELS * step_words + 5.3 * from_shared + 11 * (inputs + weights) + 18 * inputs * has_taps
-    )
-    instructions = (
-        trips * per_step + 105 * -(-parts // tile.team_size) + 6 * parts * (tile.team_size > 1) + 22
-    )
+    registers = _registers(parts) + 4 * (inputs + weights) * at_once
+    loads = inputs * max(2 * source_taps, 1) + weights
+    per_step = parts * CHANNELS * step_words + 4.4 * from_shared + 13 * loads + 16 * inputs * has_taps
+    finishing = 92 * -(-parts // tile.team_size) + 6 * parts * (tile.team_size > 1) + 23
+    instructions = trips * per_step + finishing
 
     # Short runs of memory waste most of the lines that they touch.
     input_run, weights_run = tile.team_size * at_once, tile.columns if tile.staged_steps else tile.across
-    lines = tile.rows * (1 + 6 / min(input_run, 8)) + tile.columns * CHANNELS * (
-        1 + 7.2 / min(weights_run, 8)
-    )
-    registers = 40 + 4.8 * parts + 4 * (inputs + weights) * at_once
+    lines = tile.rows * (1 + 0.85 / min(input_run, 8)) * max(source_taps // 3, 1)
+    lines += tile.columns * CHANNELS * (1 + 7.2 / min(weights_run, 8))
     rounds = -(-groups // max(_REGISTERS // (registers * tile.group_size), 1))
     needs = (
         warps * instructions / 4,
-        warps * trips * (0.45 * from_shared + 8.7 * (inputs + weights)),
-        groups * lines * steps * step_words * word_bytes / 67,
-        rounds * (0.85 * instructions + 625 * waits + 18 * tile.team_size + 330),
+        warps * trips * (1.4 * from_shared + 8.3 * loads),
+        groups * lines * steps * step_words * word_bytes / 61,
+        rounds * (0.9 * instructions + 630 * waits + 19 * tile.team_size + 280),
     )
     return sum(need**3 for need in needs) ** (1 / 3)
