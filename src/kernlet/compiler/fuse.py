@@ -254,7 +254,7 @@ class Fusion:
             return result
         layout = lazy.merged_layout(value.shape)
         place = self._home(value, layout) or self.new_place(layout, value.dtype)
-        if (view := step.backward(place.view)) is None:
+        if (view := backward(place.view, [step])) is None:
             return self._rearranged(self.dense(source), [step])
         self._write(lazy, replace(place, view=view))
         return Lazy(place, value.shape)

@@ -104,7 +104,7 @@ def demands(job: Job) -> tuple[Size, Size]:
     )
     while isinstance(spec, Contraction):
         operations += 2 * results * sizes.product(spec.taps) * (1 if spec.depthwise else spec.x_shape[-1])
-        spec, results = spec.source, sizes.product(spec.x_shape)
+        results, spec = sizes.product(spec.x_shape), spec.source
     return operations, traffic
 
 
@@ -119,9 +119,8 @@ def _within_allocations(job: Job, target: Target) -> tuple[list[Job], Job]:
     copies = []
     for old, new in moved.items():
         view = Strided.dense((old.nbytes // read[old].size,))
-        copies.append(
-            Job(view.shape, *(Term("load", read[old], attr=storage, view=view) for storage in (old, new)))
-        )
+        source, copy = (Term("load", read[old], attr=storage, view=view) for storage in (old, new))
+        copies.append(Job(view.shape, source, copy))
 
     def redirected(root: Any) -> Any:
         return terms.rewritten(

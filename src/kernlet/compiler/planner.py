@@ -100,7 +100,7 @@ def plan(
     temporaries: dict[Storage, Temporary] = {}
     positions: dict[Storage, int] = {}
     steps: list[Step] = []
-    for job, built, demands in _launched(scheduled):
+    for job, built, (operations, traffic) in _launched(scheduled):
         buffers = []
         for storage in built.storages:
             if storage.slot == ARENA:
@@ -122,7 +122,8 @@ def plan(
                 buffers,
                 references,
                 [table.add(storage.nbytes) for storage in built.storages],
-                *map(table.add, demands),
+                table.add(operations),
+                table.add(traffic),
                 None if job.repeats is None else table.add(job.repeats),
             )
         )

@@ -59,7 +59,7 @@ class Plan(NamedTuple):
     constants: np.ndarray
 
 
-_RECORDS = (Port, Port, Check, Step, Temporary, lambda *pair: pair)
+_RECORDS: tuple[Any, ...] = (Port, Port, Check, Step, Temporary, lambda *pair: pair)
 _LENGTHS = struct.Struct("<QQ")
 
 

@@ -21,6 +21,7 @@ _WORK_FOR_A_THREAD = 3_000  # handing work to a spinning thread and waiting for 
 _WORK_FOR_A_CHUNK = 12_000
 _WORK_WORTH_THE_GIL = 100_000  # beside a busy Python thread, taking the GIL back costs about this
 
+_NAME = ctypes.create_string_buffer(b"run")
 _METH_FASTCALL = 0x80
 _NEW_FROM_DESCR = 94  # in the table of NumPy's C interface
 
@@ -112,7 +113,7 @@ def _new_function() -> Any:
 @functools.cache
 def _definition(threads: ThreadPool) -> Any:
     """A PyMethodDef, which like the pool outlives every function made from it."""
-    definition = (ctypes.c_char_p * 4)(b"run", threads.call, _METH_FASTCALL, None)
+    definition = (ctypes.c_void_p * 4)(ctypes.addressof(_NAME), threads.call, _METH_FASTCALL, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))
     return definition
 

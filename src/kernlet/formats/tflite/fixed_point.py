@@ -30,7 +30,7 @@ def signed_sum(
         return None
     if any(one.axis is not None for one in (a.quant, b.quant, quant)):
         return None
-    ratios = np.float32([a.quant.scale, b.quant.scale]) / np.float32(quant.scale)
+    ratios = np.array([a.quant.scale, b.quant.scale], np.float32) / np.float32(quant.scale)
     if ratios.min() < 2**-10 or ratios.max() >= 2**8:
         return None
     shift = _MULTIPLIER_BITS - math.frexp(ratios.max())[1]

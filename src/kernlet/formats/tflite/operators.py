@@ -47,7 +47,7 @@ def _fused(function: Callable[..., Value], kind: type) -> Converter:
 
 
 def _sum(function: Callable[..., Value], sign: int, kind: type) -> Converter:
-    def convert(op: Operation, a: Value, b: Value) -> Value:
+    def convert(op: Operation, a: Value, b: Value) -> Any:
         options, declared = op.options(kind), op.outputs[0]
         clamps = options.FusedActivationFunction() != tflite.ActivationFunctionType.TANH
         if clamps and declared.dtype is a.dtype:

@@ -122,7 +122,7 @@ class Dense:
         ahead = None
         if (
             turn
-            and sizes.guess(turn.expected_count) > 1
+            and sizes.guess(turn.expected_total) > 1
             and sizes.guess(self.weight_bytes) > b.target.l2_bytes // 4
         ):
             ahead = multiplier.prefetch_plan(panel + vectors * multiplier.panel_elements, vectors, turn)

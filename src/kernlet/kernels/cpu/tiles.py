@@ -33,8 +33,8 @@ class Turn(NamedTuple):
     """Which of the tiles that use the same weights one is."""
 
     number: Instr
-    count: Operand
-    expected_count: Size
+    total: Operand
+    expected_total: Size
 
 
 class Prefetch(NamedTuple):
@@ -249,9 +249,9 @@ class Multiplier(NamedTuple):
         Otherwise memory would be busy during the first tile, and idle during the others.
         """
         step = vectors * self.step_elements
-        advance = (self.b.value(turn.count) + (step - 1)) // turn.count
+        advance = (self.b.value(turn.total) + (step - 1)) // turn.total
         start = next_panel + turn.number * advance * (self.runs * self.run_words)
-        return Prefetch(start, advance, -(-step // max(sizes.guess(turn.expected_count), 1)))
+        return Prefetch(start, advance, -(-step // max(sizes.guess(turn.expected_total), 1)))
 
 
 def for_blocks(
