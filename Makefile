@@ -40,6 +40,7 @@ build/arm/has-python: scripts/arm-python constraints.txt | $(VENV)/has-test
 # The peers share PyTorch's environment. Leave the machine otherwise idle: this takes about half an hour.
 bench: $(EXPORT_VENV)/has-peers
 	$(EXPORT_VENV)/bin/python tests/models/export.py
+	$(RACE)/light_graphs.py build/models
 	$(RACE)/models.py $(SMALL_MODELS) $(LARGE_MODELS) --chart build/models.svg
 	$(RACE)/models.py $(SMALL_MODELS) $(LARGE_MODELS) --threads 1
 	$(RACE)/models.py $(SMALL_MODELS) $(OPEN_MODELS) --batch 8
