@@ -110,6 +110,12 @@ CASES = [
     *(reduction("sum", axis, positive, SHAPES, rtol=2e-6) for axis in (0, 1, 2, None, (0, 2))),
     *(reduction(name, axis, octets, SHAPES) for name in ("sum", "argmax") for axis in (1, 2)),
     *(reduction("sum", axis, positive, [(300, 128)], rtol=2e-6) for axis in (0, 1)),
+    Case(
+        "extremes of negated integers",
+        lambda x: (kl.max(-x, 1), kl.min(-x, 1)),
+        [integers(40, 3, low=-9, high=9)],
+        lambda x: ((-x).max(1), (-x).min(1)),
+    ),
     reduction("argmin", None, octets, [(300, 1001)]),
     *(
         Case(
@@ -208,10 +214,11 @@ def test_narrow_sums_pass_32_bits(gpu):
     np.testing.assert_array_equal(kl.sum(x, axis=0, device=gpu), x.sum(0))
 
 
-def test_a_long_product_is_right_or_refused(gpu):
-    a, b = np.ones((1, 2**23), np.float32), np.ones((2**23, 1), np.float32)
-    if gpu.target.max_loop_steps < 2**16:
+@pytest.mark.parametrize("spec", GPUS)
+def test_a_long_product_is_right_or_refused(spec):
+    device, a = limited_device(spec, "group_size=1"), np.ones((2, 2**19), np.float32)
+    if device.target.max_loop_steps < 2**17:
         with pytest.raises(kl.Error, match="loop steps in one work-item"):
-            kl.matmul(a, b, device=gpu)
+            kl.matmul(a, a.T, device=device)
     else:
-        assert kl.matmul(a, b, device=gpu) == 2**23
+        assert (kl.matmul(a, a.T, device=device) == 2**19).all()

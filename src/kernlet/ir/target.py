@@ -24,6 +24,7 @@ class Target:
     compute_units: int = 1
     max_group_size: int = 128
     shared_bytes: int = 16 << 10
+    unit_shared_bytes: int = 16 << 10  # of all the groups that a compute unit runs at once
     max_allocations: int = 1 << 30  # distinct `Buffer.allocation`s in one kernel
     max_buffers: int = 64  # pointer arguments of one kernel
     stretch_bytes: int = 0  # consecutive ones that a group should take where it only streams

@@ -5,7 +5,7 @@ PyOpenGL would choose one window system for the whole process, and check for err
 
 from __future__ import annotations
 
-from ctypes import c_char_p, c_int, c_ssize_t, c_ubyte, c_uint, c_void_p
+from ctypes import PYFUNCTYPE, c_char_p, c_int, c_ssize_t, c_ubyte, c_uint, c_void_p
 from typing import Any
 
 from kernlet.backends.gpu.library import bind
@@ -52,6 +52,10 @@ GL_MAX_COMPUTE_WORK_GROUP_INVOCATIONS = 0x90EB
 GL_COMPUTE_SHADER = 0x91B9
 GL_MAX_COMPUTE_WORK_GROUP_SIZE = 0x91BF
 GL_MAP_READ_BIT = 0x1
+GL_MAP_WRITE_BIT = 0x2
+GL_MAP_PERSISTENT_BIT = 0x40
+GL_MAP_COHERENT_BIT = 0x80
+GL_CLIENT_STORAGE_BIT = 0x200
 GL_BUFFER_UPDATE_BARRIER_BIT = 0x200
 GL_SHADER_STORAGE_BARRIER_BIT = 0x2000
 
@@ -122,6 +126,18 @@ def check(doing: str) -> None:
     if code := gl.glGetError():
         reason = "out of memory" if code == GL_OUT_OF_MEMORY else f"error {code:#x}"
         raise DeviceError(f"OpenGL ES failed to {doing}: {reason}")
+
+
+def map_for_ever(binding: int, nbytes: int) -> int:
+    """Gives the bound buffer storage in the host's memory, and its address. Needs GL_EXT_buffer_storage."""
+    access = GL_MAP_READ_BIT | GL_MAP_WRITE_BIT | GL_MAP_PERSISTENT_BIT | GL_MAP_COHERENT_BIT
+    address = egl.eglGetProcAddress(b"glBufferStorageEXT")
+    PYFUNCTYPE(None, c_uint, c_ssize_t, c_void_p, c_uint)(address)(
+        binding, nbytes, None, access | GL_CLIENT_STORAGE_BIT
+    )
+    mapped = gl.glMapBufferRange(binding, 0, nbytes, access)
+    check("map memory")
+    return mapped
 
 
 def egl_error(doing: str) -> DeviceError:

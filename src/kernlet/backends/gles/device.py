@@ -51,6 +51,8 @@ class GLESDevice(GpuDevice):
         self.is_gpu = not any(name in self.name.lower() for name in _SOFTWARE)
         offered = extensions.split() if self.limits.extensions else []
         self._shader5 = next((e for e in ("GL_EXT_gpu_shader5", "GL_OES_gpu_shader5") if e in offered), None)
+        self._has_buffer_storage = "GL_EXT_buffer_storage" in offered
+        self._mapped: tuple[Memory, int] | None = None  # the host's staging memory, and its address
         self._intrinsics = _INTRINSICS | (_NVIDIA_INTRINSICS if "NVIDIA" in version and offered else {})
 
     @cached_property
@@ -67,6 +69,7 @@ class GLESDevice(GpuDevice):
             compute_units=units,
             max_group_size=self.limits.group_size,
             shared_bytes=self.limits.shared_bytes,
+            unit_shared_bytes=self.limits.shared_bytes,
             max_allocations=self.limits.allocations,
             # With shorter ones, NVIDIA's driver streams three buffers a third slower.
             stretch_bytes=256 << 10 if is_nvidia else 0,
@@ -90,19 +93,38 @@ class GLESDevice(GpuDevice):
     def _check_own_allocation(self, nbytes: int) -> None:
         """The limit is on what one binding shows, and launches bind parts of the weights and the arena."""
 
-    def _create(self, nbytes: int, usage: int = api.GL_STATIC_DRAW) -> Memory:
+    def _new_buffer(self, nbytes: int) -> Memory:
+        """It is bound for writing, and has no storage yet."""
         name = c_uint()
         gl.glGenBuffers(1, byref(name))
         memory = Memory(name.value, nbytes, self)
         self._context.delete_with(memory, _delete_buffer, name.value, soon=nbytes >= STAGING_BYTES)
         gl.glBindBuffer(api.GL_COPY_WRITE_BUFFER, name)
+        return memory
+
+    def _create(self, nbytes: int, usage: int = api.GL_STATIC_DRAW) -> Memory:
+        memory = self._new_buffer(nbytes)
         gl.glBufferData(api.GL_COPY_WRITE_BUFFER, nbytes, None, usage)
         check(f"allocate {nbytes} bytes")
         return memory
 
+    def _host_staging(self) -> np.ndarray:
+        """A buffer that stays mapped, where the driver has those."""
+        if not self._has_buffer_storage:
+            return super()._host_staging()
+        memory = self._new_buffer(STAGING_BYTES)
+        address = api.map_for_ever(api.GL_COPY_WRITE_BUFFER, STAGING_BYTES)
+        self._mapped = memory, address
+        return np.ctypeslib.as_array((ctypes.c_uint8 * STAGING_BYTES).from_address(address))
+
     def _send(self, memory: Memory, offset: int, data: np.ndarray, wait: bool = True) -> None:
-        gl.glBindBuffer(api.GL_COPY_WRITE_BUFFER, memory.handle)
-        gl.glBufferSubData(api.GL_COPY_WRITE_BUFFER, offset, data.size, data.ctypes.data)
+        source, destination = api.GL_COPY_READ_BUFFER, api.GL_COPY_WRITE_BUFFER
+        gl.glBindBuffer(destination, memory.handle)
+        if self._mapped and not wait and data.ctypes.data == self._mapped[1]:
+            gl.glBindBuffer(source, self._mapped[0].handle)
+            gl.glCopyBufferSubData(source, destination, 0, offset, data.size)
+        else:
+            gl.glBufferSubData(destination, offset, data.size, data.ctypes.data)
         check("copy memory")
 
     @cached_property

@@ -59,6 +59,8 @@ class _GLSL(Printer):
         intrinsics: Mapping[str, str],
     ) -> None:
         templates = {"abs": "abs({0})", "rint": "roundEven({0})", **intrinsics}
+        # NVIDIA's compiler loses a sign in max(max(-a, -b), -c).
+        templates |= {"min": "{0} < {1} ? {0} : {1}", "max": "{0} > {1} ? {0} : {1}"}
         if shader5:
             templates["fma"] = "fma({0}, {1}, {2})"
         super().__init__(kernel, templates)

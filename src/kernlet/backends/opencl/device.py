@@ -71,6 +71,7 @@ class OpenCLDevice(GpuDevice):
             compute_units=self._device.max_compute_units,
             max_group_size=self.limits.group_size,
             shared_bytes=self.limits.shared_bytes,
+            unit_shared_bytes=self.limits.shared_bytes * (4 if _is_nvidia(self._device) else 1),
             max_allocations=self.limits.allocations,
         )
 

@@ -22,7 +22,6 @@ from kernlet.ir.rewrites.packing import pack, unpack
 from kernlet.ir.rewrites.replay import Rewrite
 from kernlet.ir.target import Target
 
-PAIRS = False
 Lanes = Instr | list[Instr]
 
 
@@ -127,19 +126,13 @@ class SplitVectors(Rewrite):
     def _load_shifted(self, instr: Instr, index: Instr, wanted: Instr) -> list[Instr]:
         """Narrow lanes that start anywhere in a word, from the words that they touch."""
         b, per_word = self.b, 4 // instr.dtype.size
-        if PAIRS and instr.lanes == 2 * per_word:
-            ends = (index & -instr.lanes, index + (instr.lanes - 1) & -instr.lanes)
-            low, high = (self._emit_load(instr, start, wanted, dt.uint32, 2) for start in ends)
-            odd = (index & per_word).ne(0)
-            words = [b.select(odd, x, y) for y, x in itertools.pairwise([low[0], low[1], high[0], high[1]])]
-            shift = (index & per_word - 1).cast(dt.uint32) * instr.dtype.bits
-            return self._unpack(
-                b.join([shift_pair(x, y, shift) for x, y in itertools.pairwise(words)]), instr.dtype
+        first, shift = index & -per_word, (index & per_word - 1).cast(dt.uint32) * instr.dtype.bits
+        words = [
+            self._emit_load(
+                instr, first + lane, wanted if lane < instr.lanes else wanted & shift.ne(0), dt.uint32
             )
-        first, last = index & -per_word, index + (instr.lanes - 1) & -per_word
-        starts = [*(first + lane for lane in range(0, instr.lanes, per_word)), last]
-        words = [self._emit_load(instr, start, wanted, dt.uint32) for start in starts]
-        shift = (index & per_word - 1).cast(dt.uint32) * instr.dtype.bits
+            for lane in range(0, instr.lanes + 1, per_word)
+        ]
         shifted = [shift_pair(low, high, shift) for low, high in itertools.pairwise(words)]
         return self._unpack(b.join(shifted), instr.dtype)
 

@@ -188,8 +188,10 @@ class _Nest:
             else:
                 with b.when(self.team.member.eq(0)):
                     self._finish(state)
-        name = f"reduce {reduction.reduced} to {reduction.kept}"
-        return b.built(name, results * steps * self.lanes * (terms.cost(reduction.job.term) + 1))
+        return b.built(self._name(), results * steps * self.lanes * (terms.cost(reduction.job.term) + 1))
+
+    def _name(self) -> str:
+        return f"reduce {self.reduction.reduced} to {self.reduction.kept}"
 
     def _first_lane(self, vector: Instr) -> Instr:
         first = vector * self.lanes
@@ -282,6 +284,9 @@ class _Nest:
 
 class _Merge(_Nest):
     """The second kernel, whose elements are the states that the first has left."""
+
+    def _name(self) -> str:
+        return f"merge to {self.reduction.kept}"
 
     def _body(self, fold: Term) -> Term:
         return fold.args[0]

@@ -11,7 +11,7 @@ from kernlet.ir.target import Target
 from kernlet.kernels.gpu import budget
 from kernlet.kernels.gpu.operands import CHANNELS
 
-_SHAPES = ((1, 1), (2, 1), (4, 1), (2, 2), (4, 2), (8, 1), (8, 2), (8, 4))  # of a work-item's results
+_SHAPES = ((1, 1), (2, 1), (4, 1), (2, 2), (4, 2), (8, 1), (8, 2))  # of a work-item's results
 _POWERS = tuple(1 << n for n in range(9))
 _REGISTERS = 65536  # of a compute unit
 _MOST_SUMS = 4096  # vectors in a group
@@ -122,21 +122,24 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     inputs, weights, from_shared = float(tile.pixels), float(tile.vectors * step_words), 0.0
     if tile.staged_steps:
         inputs, weights, from_shared = inputs / tile.across, weights / tile.down, inputs + weights
-    registers = _registers(parts) + 4 * (inputs + weights) * at_once
+    registers = _registers(parts) + 4 * (inputs + weights) * at_once * tile.sides
     loads = inputs * max(2 * source_taps, 1) + weights
-    per_step = parts * CHANNELS * step_words + 4.4 * from_shared + 13 * loads + 16 * inputs * has_taps
-    finishing = 92 * -(-parts // tile.team_size) + 6 * parts * (tile.team_size > 1) + 23
+    per_step = parts * CHANNELS * step_words + 5.3 * from_shared + 11 * loads + 18 * inputs * has_taps
+    finishing = 105 * -(-parts // tile.team_size) + 6 * parts * (tile.team_size > 1) + 23
     instructions = trips * per_step + finishing
 
     # Short runs of memory waste most of the lines that they touch.
     input_run, weights_run = tile.team_size * at_once, tile.columns if tile.staged_steps else tile.across
-    lines = tile.rows * (1 + 0.85 / min(input_run, 8)) * max(source_taps // 3, 1)
+    lines = tile.rows * (1 + 6 / min(input_run, 8)) * max(source_taps // 3, 1)
     lines += tile.columns * CHANNELS * (1 + 7.2 / min(weights_run, 8))
-    rounds = -(-groups // max(_REGISTERS // (registers * tile.group_size), 1))
+    by_shared = target.unit_shared_bytes // max(tile.shared_words * word_bytes, 1)
+    resident = max(min(_REGISTERS // (registers * tile.group_size), by_shared), 1)
+    rounds = -(-groups // resident)
+    stalls = 1.2 if resident == 1 < groups else 1  # nothing fills the waits of a group that is alone
     needs = (
-        warps * instructions / 4,
-        warps * trips * (1.4 * from_shared + 8.3 * loads),
-        groups * lines * steps * step_words * word_bytes / 61,
-        rounds * (0.9 * instructions + 630 * waits + 19 * tile.team_size + 280),
+        warps * instructions * stalls / 4,
+        warps * trips * (0.45 * from_shared + 8.7 * loads),
+        groups * lines * steps * step_words * word_bytes / 67,
+        rounds * (0.85 * instructions + 625 * waits + 18 * tile.team_size + 330),
     )
     return sum(need**3 for need in needs) ** (1 / 3)
