@@ -1,5 +1,7 @@
 """Each pass changes the plan and not the results. The models are spelled as exporters spell them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from harness import floats, integers
@@ -203,6 +205,15 @@ def test_channels_stay_innermost_between_convolutions(case, device):
     (load,) = terms.loads(contractions(model, device)[-1].x)
     assert load.strides[-1] == 1
     assert_same_results(model, device, "fusion")
+
+
+def test_weights_that_one_kernel_cannot_address_are_cut(device, monkeypatch):
+    model = model_of("c = Conv(x, filters, vector) y = Relu(c)")
+    monkeypatch.setattr(
+        device, "target", replace(device.target, max_kernel_bytes=WEIGHTS["filters"].nbytes - 1)
+    )
+    assert len(contractions(model, device)) == 3
+    assert_same_results(model, device, "portions")
 
 
 def test_constants_and_shape_arithmetic_launch_nothing(device):

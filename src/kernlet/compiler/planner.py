@@ -16,6 +16,7 @@ from kernlet.compiler import (
     lower,
     margins,
     narrowing,
+    portions,
     precision,
     relax,
     requantize,
@@ -47,6 +48,7 @@ def passes(target: Target) -> dict[str, Rule]:
         "native dots": integers.to_native_dots(target),
         "requantize": requantize.fold_into_quantize,
         "cheaper arithmetic": relax.after_contractions(),
+        "portions": portions.within_reach(target),
     }
 
 

@@ -27,6 +27,7 @@ class Target:
     unit_shared_bytes: int = 16 << 10  # of all the groups that a compute unit runs at once
     max_allocations: int = 1 << 30  # distinct `Buffer.allocation`s in one kernel
     max_buffers: int = 64  # pointer arguments of one kernel
+    max_kernel_bytes: int = 1 << 62  # of one allocation, that a kernel can address
     stretch_bytes: int = 0  # consecutive ones that a group should take where it only streams
     max_loop_steps: int = 1 << 30  # loop iterations of one work-item, in all
 

@@ -71,6 +71,7 @@ class GLESDevice(GpuDevice):
             shared_bytes=self.limits.shared_bytes,
             unit_shared_bytes=self.limits.shared_bytes,
             max_allocations=self.limits.allocations,
+            max_kernel_bytes=self.limits.allocation_bytes,
             # With shorter ones, NVIDIA's driver streams three buffers a third slower.
             stretch_bytes=256 << 10 if is_nvidia else 0,
             max_loop_steps=_LLVMPIPE_LOOP_STEPS if "llvmpipe" in self.name else Target.max_loop_steps,
