@@ -9,7 +9,7 @@ OPEN_MODELS := build/models/*_open.onnx build/models/minilm.onnx build/models/mi
 # Software drivers for OpenCL and OpenGL ES, and two checkers of generated code.
 TEST_PACKAGES := pocl-opencl-icd libegl1 libegl-mesa0 libgles2 libgl1-mesa-dri glslang-tools oclgrind
 
-.PHONY: demo test bench lint test-models test-arm docs drivers
+.PHONY: demo test bench bench-gpu lint test-models test-arm docs drivers
 
 # make demo IMAGE=photo.jpg DEVICE=opencl
 demo: $(VENV)/has-demo
@@ -48,6 +48,12 @@ bench: $(EXPORT_VENV)/has-peers
 	$(RACE)/models.py $(filter-out %_quantized.onnx,$(OPEN_MODELS)) --precision bfloat16 --peers openvino
 	$(RACE)/operators.py
 	$(RACE)/costs.py build/models
+
+GPU_MODELS = $(wildcard ../shared/models/*_ptq.tflite) $(patsubst %,build/models/%.onnx,mobilenetv2 resnet18 resnet50)
+bench-gpu: $(EXPORT_VENV)/has-peers
+	$(EXPORT_VENV)/bin/python tests/models/export.py mobilenetv2 resnet18 resnet50
+	$(RACE)/gpu.py --device opencl $(GPU_MODELS)
+	$(RACE)/gpu.py --device gles $(GPU_MODELS)
 
 docs: $(VENV)/has-test
 	$(BIN)/python scripts/operators_page.py > docs/operators.md

@@ -106,6 +106,10 @@ def normalization(over, layout):
 SHAPES = [(3, 5, 37), (2, 70, 3), (2, 3, 20011), (9001, 2, 17), (2, 5003, 33)]
 CASES = [
     *(Case(f"rows-{t}", kl.subtract, rows(t)[0], np.subtract, again=rows(t)[1:]) for t in ("uint8", "int32")),
+    *(
+        Case(f"transpose-{x.shape}", lambda x: kl.permute_dims(x, (2, 0, 1)), [x], x.transpose(2, 0, 1))
+        for x in (floats(3, 37, 21), octets(40, 100, 19))
+    ),
     Case("rows-fixed", kl.subtract, rows("int16")[-1], np.subtract),
     *(reduction("sum", axis, positive, SHAPES, rtol=2e-6) for axis in (0, 1, 2, None, (0, 2))),
     *(reduction(name, axis, octets, SHAPES) for name in ("sum", "argmax") for axis in (1, 2)),
@@ -165,6 +169,8 @@ def card(request):
             np.subtract,
             again=[[octets(7, 19), octets(19)]],
         ),
+        Case("long-rows-fixed", kl.subtract, [octets(40001, 55), octets(55)], np.subtract),
+        product(floats, (1601, 64, 1500), (1601, 0, 1500), atol=1e-4),
         *(separable(stride, quant) for stride, quant in ((1, None), (2, None), (1, kl.Quant(0.05, 3)))),
         convolution((1, 36, 29, 27), (70, 36, 3, 3), pad=1),
         convolution((1, 200, 7, 7), (64, 200, 3, 3), stride=2, pad=1),

@@ -17,6 +17,7 @@ from kernlet.kernels.gpu.wrapping import WrappingPoint, is_flat
 from kernlet.kernels.terms import Job, Term
 
 _GROUP_SIZE = 256
+_SIDE = 8  # of a square in a transpose: so many words are the least that memory moves
 _LONG = 128  # elements for each busy work-item: a map of that many repays further launches
 
 
@@ -28,7 +29,9 @@ def map_kernels(job: Job, target: Target) -> list[Built]:
 
 
 def _without_windows(job: Job, target: Target) -> list[Built]:
-    lanes = _lanes(job, target)
+    lanes, source = _lanes(job, target), terms.main_view(job.shape, job.term).strides
+    if source[-1] not in (0, 1) and 1 in source and not sizes.at_most(job.shape[source.index(1)], _SIDE // 2):
+        return [_in_squares(job, target, source.index(1))]
     # Gathering bytes one by one costs more than their arithmetic.
     gathers = job.out.dtype.size == 1 and not sizes.divides(lanes, job.shape[-1])
     if gathers and budget.is_large(target) and long_rows.repeats_a_row(job):
@@ -87,6 +90,22 @@ def _in_runs(job: Job, target: Target, axis: int, lanes: int, condition: Size) -
         value = SlidingPoint(b, place, axis, lanes).evaluate(job.term)
         Point(b, place, axis, lanes, b.iota(lanes) >= first - place[axis]).store(job.out, value)
     return _built(b, job, condition)
+
+
+def _in_squares(job: Job, target: Target, axis: int) -> Built:
+    """Transposes. Neighbouring work-items lie in a square over the last axis and the source's innermost."""
+    b, lanes = Emitter(target), _lanes(job, target)
+    lanes = lanes if sizes.divides(lanes, job.shape[-1]) else 1
+    limits = [*job.shape[:-1], job.shape[-1] // lanes]
+    extents = list(limits)
+    extents[axis], extents[-1] = sizes.ceil_div(limits[axis], _SIDE), sizes.ceil_div(limits[-1], _SIDE)
+    with b.work_items(sizes.product(extents) * _SIDE**2, _GROUP_SIZE) as item:
+        *place, column, row = b.unravel(item, [*extents, _SIDE, _SIDE])
+        place[axis], place[-1] = place[axis] * _SIDE + row, place[-1] * _SIDE + column
+        with b.when((place[axis] < limits[axis]) & (place[-1] < limits[-1])):
+            point = Point(b, [*place[:-1], place[-1] * lanes], -1, lanes, aligned=lanes)
+            point.store(job.out, point.evaluate(job.term))
+    return _built(b, job, 1)
 
 
 def _in_vectors(job: Job, target: Target, condition: Size) -> Built:

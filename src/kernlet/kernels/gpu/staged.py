@@ -57,7 +57,8 @@ class StagedNest(Nest):
         steps = self.product.steps
 
         def live(step: Instr) -> Instr | None:
-            return None if sizes.divides(self.tile.slab, steps) else step + first < steps
+            is_whole = isinstance(steps, int) and steps % self.tile.slab == 0  # an open depth may be 0
+            return None if is_whole else step + first < steps
 
         for row, step in self._shares(self.tile.rows, self.tile.slab):
             yield self._input_position(step, row), self._input(row, step + first, live(step))
