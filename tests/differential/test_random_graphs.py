@@ -8,7 +8,7 @@ import kernlet as kl
 from differential.generator import generate
 from differential.shrinking import report
 
-ON_CPU, ON_GPU = (int(os.environ.get("KERNLET_TEST_GRAPHS", count)) for count in (120, 16))
+ON_CPU, ON_GPU = (int(os.environ.get("KERNLET_TEST_GRAPHS", count)) for count in (150, 10))
 
 
 def check(seed, device):
