@@ -45,7 +45,8 @@ def python_on(core, *arguments, is_named=True):
 
 def run_tests(core, subjects, part):
     files = [f"tests/test_{subject}.py" for subject in subjects]
-    output = python_on(core, "-m", "pytest", "-q", "-pno:cacheprovider", "-psample", f"--part={part}", *files)
+    selection = f"--part={part}", "-knot loads_no_driver"  # an emulated interpreter cannot start itself
+    output = python_on(core, "-m", "pytest", "-q", "-pno:cacheprovider", "-psample", *selection, *files)
     print(output)
     assert " passed" in output
 
