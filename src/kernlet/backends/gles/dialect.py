@@ -152,6 +152,12 @@ class _GLSL(Printer):
         places = self._places(instr)
         return places[0] if len(places) == 1 else self.join(places, instr.lanes)
 
+    def masked_load(self, instr: Instr, mask: str, zero: str) -> str:
+        """Without a branch, behind which each load would wait for the one before."""
+        return (
+            f"mix({zero}, {self.load(instr)}, {mask if instr.lanes == 1 else f'bvec{instr.lanes}({mask})'})"
+        )
+
     def store(self, instr: Instr) -> str:
         places, value = self._places(instr), self.name(instr.args[-1])
         if instr.op == "store_bits":
@@ -171,4 +177,6 @@ class _GLSL(Printer):
         if buffer.space == "global":
             start = self.number(1 + self.kernel.buffers.index(buffer))
             first = f"{start} * {4 // width} + {first}"
+        if instr.op in LOADS and len(instr.args) > 1:
+            first = f"({self.name(instr.args[1])} ? {first} : 0)"
         return [f"{memory}_{width}[{first}{f' + {n}' if n else ''}]" for n in range(count)]

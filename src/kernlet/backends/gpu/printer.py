@@ -79,6 +79,9 @@ class Printer(ABC):
     @abstractmethod
     def store(self, instr: Instr) -> str: ...
 
+    def masked_load(self, instr: Instr, mask: str, zero: str) -> str:
+        return f"{mask} ? {self.load(instr)} : {zero}"
+
     def type(self, dtype: dt.DType, lanes: int = 1) -> str:
         return self.types[dtype] if lanes == 1 else self.words(lanes)
 
@@ -99,7 +102,7 @@ class Printer(ABC):
         if instr.op in LOADS:
             if len(args) == 1:
                 return self.load(instr)
-            return f"{args[1]} ? {self.load(instr)} : {self._constant(0, instr.dtype, instr.lanes)}"
+            return self.masked_load(instr, args[1], self._constant(0, instr.dtype, instr.lanes))
         match instr.op:
             case "id":
                 return instr.attr

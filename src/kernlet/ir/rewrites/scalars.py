@@ -126,13 +126,10 @@ class SplitVectors(Rewrite):
     def _load_shifted(self, instr: Instr, index: Instr, wanted: Instr) -> list[Instr]:
         """Narrow lanes that start anywhere in a word, from the words that they touch."""
         b, per_word = self.b, 4 // instr.dtype.size
-        first, shift = index & -per_word, (index & per_word - 1).cast(dt.uint32) * instr.dtype.bits
-        words = [
-            self._emit_load(
-                instr, first + lane, wanted if lane < instr.lanes else wanted & shift.ne(0), dt.uint32
-            )
-            for lane in range(0, instr.lanes + 1, per_word)
-        ]
+        first, last = index & -per_word, index + (instr.lanes - 1) & -per_word
+        starts = [*(first + lane for lane in range(0, instr.lanes, per_word)), last]
+        words = [self._emit_load(instr, start, wanted, dt.uint32) for start in starts]
+        shift = (index & per_word - 1).cast(dt.uint32) * instr.dtype.bits
         shifted = [shift_pair(low, high, shift) for low, high in itertools.pairwise(words)]
         return self._unpack(b.join(shifted), instr.dtype)
 

@@ -30,9 +30,9 @@ def power_below(number: int) -> int:
     return 1 << max(number, 1).bit_length() - 1
 
 
-def copies(*roots: Term) -> int:
+def copies(target: Target, *roots: Term) -> int:
     """How many times a work-item's code may repeat these terms."""
-    return power_below(_MOST_CODE // max(sum(map(terms.cost, roots)), 1))
+    return power_below(_MOST_CODE * (2 if is_large(target) else 1) // max(sum(map(terms.cost, roots)), 1))
 
 
 def lanes_for(target: Target, *roots: Term) -> int:

@@ -6,6 +6,7 @@ Where that alone would leave the device idle, a team of work-items shares each s
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
@@ -137,14 +138,16 @@ class Nest:
 
     def _add_step(self, inputs: Callable[[Instr], Instr], weights: Callable[[int, Instr], Instr]) -> None:
         words = self.product.words
-        rows = [inputs(self._row(row)) for row in range(self.tile.pixels)]
-        for column in range(self.tile.vectors):
-            vectors = [weights(word, self._column(column)) for word in range(self.product.step_words)]
-            for x, totals in zip(rows, self.totals, strict=True):
-                total = totals[column].get()
-                for word, w in enumerate(vectors):
-                    total = words.multiply_add(total, x[word], w)
-                totals[column].set(total)
+        rows = [inputs(self._row(pixel)) for pixel in range(self.tile.pixels)]
+        sums = [[total.get() for total in totals] for totals in self.totals]
+        for word in range(self.product.step_words):
+            vectors = [weights(word, self._column(column)) for column in range(self.tile.vectors)]
+            for x, row in zip(rows, sums, strict=True):
+                row[:] = [
+                    words.multiply_add(total, x[word], w) for total, w in zip(row, vectors, strict=True)
+                ]
+        for variable, total in zip(chain(*self.totals), chain(*sums), strict=True):
+            variable.set(total)
 
     # Operands in global memory. Past the end, rows and columns repeat; steps that are not `live` are 0.
 

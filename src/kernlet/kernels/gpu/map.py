@@ -136,7 +136,7 @@ def _lanes(job: Job, target: Target) -> int:
     assert out is not None
     if out.strides[-1] != 1:
         return 1
-    lanes = min(budget.lanes_for(target, job.term, job.out), budget.copies(job.term))
+    lanes = min(budget.lanes_for(target, job.term, job.out), budget.copies(target, job.term))
     count = sizes.product(job.shape)
     if isinstance(count, int):
         lanes = min(lanes, budget.power_below(4 * count // budget.busy_items(target)))

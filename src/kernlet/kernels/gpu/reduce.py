@@ -98,7 +98,7 @@ def _lanes(reduction: Reduction, target: Target) -> int:
         return 1
     repeated = reduction.folds if reduction.along_reduced and not reduction.spreads else [job.term]
     widest = budget.lanes_for(target, *reduction.folds)
-    lanes = min(widest, budget.copies(*repeated))
+    lanes = min(widest, budget.copies(target, *repeated))
     if not reduction.along_reduced and not sizes.divides(lanes, extent):
         # Such a vector is loaded word by word, and neighbouring work-items had better share lines.
         lanes = min(lanes, widest // 2) if widest > 4 else 1
@@ -123,9 +123,11 @@ def _split(reduction: Reduction, target: Target, widest: int, lanes: Size, may_s
     group_size = budget.power_below(min(_GROUP_SIZE, target.max_group_size, fitting))
     passes = (len(reduction.folds) + reduction.spreads) * (1 + budget.window_steps(reduction.job.term))
     fewest = sizes.ceil_div(steps, max(target.max_loop_steps // (2 * passes), 1))  # work-items for a result
-    wanted = sizes.ceil_div(budget.busy_items(target), results)
 
-    team_size = sizes.minimum(_WAVES * wanted, steps // _LOADS_AT_ONCE)
+    def wanted(waves: int) -> Size:
+        return sizes.ceil_div(waves * budget.busy_items(target), results)
+
+    team_size = sizes.minimum(wanted(_WAVES), steps // _LOADS_AT_ONCE)
     if reduction.along_reduced:
         team_size = sizes.maximum(team_size, sizes.ceil_div(steps, _LOADS_AT_ONCE))
     else:
@@ -134,7 +136,7 @@ def _split(reduction: Reduction, target: Target, widest: int, lanes: Size, may_s
     if may_share:
         fewest = sizes.maximum(fewest, sizes.ceil_div(steps, _MOST_TRIPS))
         team_size = group_size // (group_size // sizes.clamp(team_size, 1, group_size))
-        shares = sizes.minimum(_SHARE_WAVES * wanted, steps // _STEPS_PER_SHARE) // team_size
+        shares = sizes.minimum(_SHAREwanted(_WAVES), steps // _STEPS_PER_SHARE) // team_size
         shares = sizes.maximum(sizes.maximum(shares, sizes.ceil_div(fewest, team_size)), 1)
         if most := _most_in_int32(reduction):
             shares = sizes.maximum(shares, sizes.ceil_div(steps, most // widest))
@@ -247,7 +249,7 @@ class _Nest:
         b, team, body = self.b, self.team, self._body(fold)
         reducer = Reducer(b, fold.attr, body.dtype)
         own_steps = sizes.ceil_div(self.steps, team.size)
-        unroll = min(_LOADS_AT_ONCE, max(budget.copies(fold) // self.lanes, 1))
+        unroll = min(_LOADS_AT_ONCE, max(budget.copies(b.target, fold) // self.lanes, 1))
         unroll = min(unroll, max(own_steps, 1)) if isinstance(own_steps, int) else unroll
         is_exact = self.split.shares == 1 and sizes.divides(team.size * unroll, self.steps)
         state_lanes = 1 if self.reduction.along_reduced else self.lanes
