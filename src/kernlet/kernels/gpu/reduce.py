@@ -136,7 +136,7 @@ def _split(reduction: Reduction, target: Target, widest: int, lanes: Size, may_s
     if may_share:
         fewest = sizes.maximum(fewest, sizes.ceil_div(steps, _MOST_TRIPS))
         team_size = group_size // (group_size // sizes.clamp(team_size, 1, group_size))
-        shares = sizes.minimum(_SHAREwanted(_WAVES), steps // _STEPS_PER_SHARE) // team_size
+        shares = sizes.minimum(wanted(_SHARE_WAVES), steps // _STEPS_PER_SHARE) // team_size
         shares = sizes.maximum(sizes.maximum(shares, sizes.ceil_div(fewest, team_size)), 1)
         if most := _most_in_int32(reduction):
             shares = sizes.maximum(shares, sizes.ceil_div(steps, most // widest))
