@@ -71,15 +71,14 @@ def small_calls():
 
 def new_shapes(folder):
     model, extra = kl.load(folder / "minilm.onnx"), []
+    model.run(random_inputs(model.inputs))  # the first call of all also touches the weights
     for length in range(5, 45):
         feeds, stamps = random_inputs(model.inputs, {"sequence_length": length}), [time.perf_counter()]
         for _ in range(2):
             model.run(feeds)
             stamps.append(time.perf_counter())
         extra.append(-np.diff(stamps, 2)[0])
-    print(
-        f"MiniLM: a new length costs {statistics.median(extra) * 1e3:.1f} ms more, at worst {max(extra) * 1e3:.1f}"
-    )
+    print(f"A new length: {statistics.median(extra) * 1e3:.1f} ms more, at worst {max(extra) * 1e3:.1f}")
     time.sleep(0.05)
     used = time.process_time()
     time.sleep(1)

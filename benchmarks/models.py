@@ -23,7 +23,9 @@ OPEN_SIZES = [
 def build(library, path, threads, precision, calls):
     """A library that can is told the shapes, unless they change."""
     run = libraries.MODEL_RUNNERS[library](path, threads, precision, calls[0] if len(calls) == 1 else None)
-    return partial(run, calls[0]) if len(calls) == 1 else lambda: [run(arrays) for arrays in calls][0]
+    if len(calls) == 1:
+        return partial(run, calls[0])
+    return lambda: [run(arrays) for arrays in calls].pop(0)
 
 
 def build_oracle(path, arrays):

@@ -26,9 +26,7 @@ def test_neon_multiplies_by_lane_and_narrows_with_saturation(cpu, layer):
     assert ("sqxtn" in assembly(cpu, layer)) == layer.endswith("int8")
 
 
-@pytest.mark.parametrize(
-    ("cpu", "instruction"), [("znver4", "vcvtne"), ("sapphirerapids", "vcvtne"), ("neoverse-v2", "bfcvtn")]
-)
+@pytest.mark.parametrize(("cpu", "instruction"), [("znver4", "vcvtne"), ("neoverse-v2", "bfcvtn")])
 def test_rounding_to_bfloat16_is_one_instruction(cpu, instruction):
     assert instruction in assembly(cpu, "pointwise bfloat16")
 

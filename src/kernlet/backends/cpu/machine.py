@@ -25,6 +25,8 @@ class Machine:
 
     def __init__(self, architecture: str, cpu: str, features: str = "", tuned_for: str = "") -> None:
         self._attributes = ATTRIBUTES + (f' "tune-cpu"="{tuned_for}"' if tuned_for else "")
+        # Intel's vdpbf16ps makes half as many products a cycle as its float32 multiply-add; AMD's twice as many.
+        self._unwanted = () if cpu.startswith("znver") else ("avx512bf16",)
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         if architecture == "aarch64":
@@ -62,7 +64,7 @@ class Machine:
             f"define void @f{i}(ptr %p, ptr %q) #0 {{\n{body}\nret void\n}}" for i, body in enumerate(_PROBES)
         )
         code = self.assembly("\n".join(functions))
-        return [feature for feature, sign in _SIGNS.items() if re.search(sign, code)]
+        return [name for name, sign in _SIGNS.items() if re.search(sign, code) and name not in self._unwanted]
 
 
 @functools.cache

@@ -303,12 +303,14 @@ class _Nest:
                             x = loaded[position][part]
                             total.set(settled(words.multiply_add(total.get(), x, w[part])))
 
+            # Taps that share words come together, so that fewer words wait in registers.
+            in_turn = sorted(range(self.row_words), key=lambda word: word * self.word_taps % spec.strides[1])
             if spec.taps[0] * self.row_words <= _MOST_UNROLLED_TAPS:
                 for tap_row in range(spec.taps[0]):
-                    add_taps(tap_row, range(self.row_words))
+                    add_taps(tap_row, in_turn)
             elif self.row_words <= _MOST_UNROLLED_TAPS:
                 with b.loop(0, spec.taps[0]) as tap:
-                    add_taps(tap, range(self.row_words))
+                    add_taps(tap, in_turn)
             else:
                 with b.loop(0, spec.taps[0]) as tap, b.loop(0, self.row_words) as word:
                     add_taps(tap, [word])
