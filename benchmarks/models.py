@@ -25,7 +25,7 @@ def build(library, path, threads, precision, calls):
     run = libraries.MODEL_RUNNERS[library](path, threads, precision, calls[0] if len(calls) == 1 else None)
     if len(calls) == 1:
         return partial(run, calls[0])
-    return lambda: [run(arrays) for arrays in calls].pop(0)
+    return lambda: [run(arrays) for arrays in calls[::-1]][-1]
 
 
 def build_oracle(path, arrays):

@@ -155,3 +155,11 @@ def test_refusals():
         ("ii", "equal sizes"),
     ]:
         refused(lambda a, equation=equation: kl.einsum(equation, a), floats(2, 3), match=message)
+
+
+def test_a_product_leaves_subnormal_numbers_to_its_caller():
+    ones = np.ones((4, 4), np.float32)
+    assert kl.matmul(ones, ones)[0, 0] == 4
+    tiny = np.float32([1e-40])
+    assert (tiny + tiny).view(np.uint32) == 2 * tiny.view(np.uint32)
+    assert kl.add(tiny, tiny).view(np.uint32) == 2 * tiny.view(np.uint32)

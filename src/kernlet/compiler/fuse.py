@@ -34,6 +34,7 @@ _MOST_GUARDS = 3  # each doubles the code of all that it surrounds
 _CHEAP_TO_REPEAT = 7  # the cost of a term that may be evaluated again for each tap or repetition
 _ROWS_FOR_ALL_WORKERS = 16  # with fewer, and long ones, a reduction needs a kernel that can split them
 _LONG_ROW = 16384
+_WORTH_A_KERNEL = 4096  # elements
 
 
 def _apply(function: str, dtype: dt.DType, *args: Term) -> Term:
@@ -466,6 +467,12 @@ class Fusion:
         else:
             if terms.cost(self.unanchored(x).term) > 2 * _CHEAP_TO_REPEAT:
                 self.stored(x)
+            channel_stride = terms.main_view(x.shape, self._lazies[x].term).strides[-1]
+            is_large = (
+                sizes.guess(x.shape[-1]) >= 8 and sizes.guess(sizes.product(x.shape)) >= _WORTH_A_KERNEL
+            )
+            if not self.target.work_groups and channel_stride not in (0, 1) and is_large:
+                self.dense(x)  # a map transposes whole squares at once
             spec = replace(spec, x=self._broadcast(x, shape))
         return Lazy(Term("product", value.dtype), value.shape, spec)
 

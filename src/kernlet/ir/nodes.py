@@ -162,3 +162,4 @@ class Kernel:
     sizes: list[Size] = field(default_factory=list)
     tasks: Size = 1
     group_size: int = 1
+    may_flush_subnormals: bool = False  # many processors take a hundred cycles over each

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import struct
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kernlet.backends.cpu import instructions
@@ -12,6 +13,7 @@ from kernlet.core import dtypes as dt
 from kernlet.ir.nodes import Buffer, Instr, Kernel
 
 ENTRY = "@kernel"
+_FLUSH_RESULTS_AND_OPERANDS = 0x8040  # in x86's MXCSR
 
 
 class Type(NamedTuple):
@@ -79,6 +81,7 @@ class Printer:
         self.vector_bytes = instructions.vector_bytes(features)
         self._intrinsics = instructions.intrinsics(features)
         self._narrowest_masked = 1 if "avx512" in features else 4 if "avx2" in features else 16
+        self._flushes = kernel.may_flush_subnormals and "neon" not in features  # Arm's take no longer
         self._numbers = itertools.count()
         self._allocas: list[str] = []
         self._lines: list[str] = []
@@ -93,9 +96,22 @@ class Printer:
             self._pointers[buffer] = self._offset(base, "i8", self._parameter(2 * position + 1))
         for array in self.kernel.arrays:
             self._pointers[array] = self._alloca(f"[{array.length} x {_element(array.dtype)}], align 64")
-        self._block(self.kernel.body)
+        with self._flushing_subnormals() if self._flushes else contextlib.nullcontext():
+            self._block(self.kernel.body)
         header = f"define void {ENTRY}(ptr %parameters, ptr %slots, i64 %begin, i64 %end, i64 %thread) #0 {{"
         return "\n".join([*self._declarations, header, *self._allocas, *self._lines, "ret void", "}"])
+
+    @contextlib.contextmanager
+    def _flushing_subnormals(self) -> Iterator[None]:
+        saved, changed, word = self._alloca("i32"), self._alloca("i32"), Type("i32", 1)
+        self.call(None, "llvm.x86.sse.stmxcsr", saved)
+        mode = self.assign(
+            word, f"or {self.assign(word, f'load i32, {saved}')}, {_FLUSH_RESULTS_AND_OPERANDS}"
+        )
+        self._lines.append(f"store {mode}, {changed}")
+        self.call(None, "llvm.x86.sse.ldmxcsr", changed)
+        yield
+        self.call(None, "llvm.x86.sse.ldmxcsr", saved)
 
     # Pieces of text, which `instructions` uses too
 

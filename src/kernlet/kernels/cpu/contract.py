@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.graph.value import Value
 from kernlet.ir.target import Target
@@ -30,6 +31,13 @@ def can_chain(first: Contraction, second: Contraction, target: Target) -> bool:
 
 
 def contract_kernels(job: Job, target: Target) -> list[Built]:
+    kernels = _kernels(job, target)
+    for built in kernels:  # dead channels and saturated gates are full of subnormal numbers
+        built.kernel.may_flush_subnormals = job.anchor.x.dtype is dt.float32
+    return kernels
+
+
+def _kernels(job: Job, target: Target) -> list[Built]:
     if job.earlier:
         return [attention.attention_kernel(job, target)]
     job = job if job.anchor.source else normalize.contract_job(job)
