@@ -2,14 +2,13 @@
 
 import argparse
 import itertools
-import statistics
 from functools import partial
 from pathlib import Path
 
 import libraries
 from inputs import random_inputs
 from limits import peak_operations
-from race import Race, report, within
+from race import Race, report, summarise, within
 
 import kernlet as kl
 
@@ -68,9 +67,7 @@ def main():
         return print(f"This processor has no {options.precision} arithmetic")
     race = Race()
     ratios = {file.stem: ratio for file in options.files if (ratio := race_one(race, file, options, peaks))}
-    print(
-        f"Geometric mean {statistics.geometric_mean(ratios.values()):.2f}x, lowest {min(ratios.values()):.2f}x"
-    )
+    summarise(ratios.values())
     return options.chart and draw(ratios, options.chart)
 
 

@@ -4,13 +4,12 @@ python benchmarks/operators.py [--threads N] [--only TEXT] [--peers numpy torch 
 """
 
 import argparse
-import statistics
 import tempfile
 from functools import partial
 
 import libraries
 import numpy as np
-from race import Race, report, within
+from race import Race, report, summarise, within
 
 # From 1 KB to 100 MB of float32.
 SHAPES = [(1, 8, 4, 8), (1, 24, 20, 33), (1, 96, 55, 55), (32, 96, 55, 55), (6, 250, 129, 129)]
@@ -148,7 +147,7 @@ def main():
                 one: partial(build, one, name, shape, options.threads) for one in ["kernlet", *options.peers]
             }
             ratios.append(report(label, race.run(entrants, within(2e-5, steps=int("quantized" in name)))))
-    print(f"Geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
+    summarise(ratios)
 
 
 if __name__ == "__main__":

@@ -51,9 +51,8 @@ def main():
     totals["all"] = sum(totals.values())
     print(f"{'us':>9} {'GFLOP/s':>8} {'GB/s':>6}  kernel")
     for name, (count, operations, traffic, taken) in totals.items():
-        print(
-            f"{taken * 1e6:9.1f} {operations / taken / 1e9:8.1f} {traffic / taken / 1e9:6.1f}  {count:.0f} x {name}"
-        )
+        rates = f"{operations / taken / 1e9:8.1f} {traffic / taken / 1e9:6.1f}"
+        print(f"{taken * 1e6:9.1f} {rates}  {count:.0f} x {name}")
 
 
 if __name__ == "__main__":

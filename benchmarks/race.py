@@ -114,3 +114,7 @@ def report(name, times, note=""):
     )
     print(f"{name:46} {ours * 1e6:10.1f} us {ratio:5.2f}x {note} ({others})", flush=True)
     return ratio
+
+
+def summarise(ratios):
+    print(f"Geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")

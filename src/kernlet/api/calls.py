@@ -70,7 +70,7 @@ def _is_number(argument: Any) -> bool:
 def _with_number_as_tensor(operands: dict[str, Any]) -> dict[str, Any]:
     """A float beside a float tensor becomes an input, so that another value needs no new Plan.
 
-    Small whole numbers and halves stay: there are few of them, and an operator may have a faster form for them.
+    Small whole numbers and halves stay: they are few, and an operator may have a faster form for them.
     """
     for name, other in itertools.permutations(operands):
         number, x = operands[name], operands[other]

@@ -65,7 +65,7 @@ def _graph(function: Callable[..., Any], args: Sequence[Any], keywords: dict[str
 
 
 def validate(function: Callable[..., Any], *infos: Any, device: Any = None, **keywords: Any) -> Status:
-    """Checks a call without data. Without `device` it loads no driver; with it, it checks that device's limits."""
+    """Checks a call without data. Only with `device` does it load a driver, and check its limits."""
     try:
         graph = _graph(function, infos, keywords)
         if device is not None:
@@ -87,7 +87,7 @@ def configure(
     precision: Any = None,
     **keywords: Any,
 ) -> Program:
-    """Compiles a function of operators for inputs like `infos`. It copies the arrays that the function captures.
+    """Compiles a function of operators for inputs like `infos`, copying the arrays that it captures.
 
     `precision` allows convolutions and matrix products to round their operands to bfloat16 or float16.
     """

@@ -47,7 +47,7 @@ def _info(port: Port) -> TensorInfo:
 
 
 class Program:
-    """Call it with one array or Tensor for each of `inputs`. Any thread may, and earlier results stay valid."""
+    """Takes an array or Tensor for each of `inputs`, from any thread. Earlier results stay valid."""
 
     def __init__(self, plan: Plan, device: Device, threads: int | None = None, name: str = "program") -> None:
         self.device = device
@@ -171,7 +171,8 @@ class Program:
                 )
             if given.shape != shape or given.dtype != dtype:
                 raise ValidationError(
-                    f"{self._name}: got {given.dtype}{list(given.shape)} for out=, expected {dtype}{list(shape)}"
+                    f"{self._name}: got {given.dtype}{list(given.shape)} for out=, "
+                    f"expected {dtype}{list(shape)}"
                 )
 
         # A result goes to memory of its own first if it cannot be written directly, or might be read back.

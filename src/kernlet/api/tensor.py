@@ -22,7 +22,7 @@ _BYTES = np.dtype(np.uint8)
 
 
 class Tensor(Arithmetic):
-    """An array in a device's memory, perhaps quantized. Make one with `kernlet.tensor`. Indexing gives a view."""
+    """An array in a device's memory, perhaps quantized, as `kernlet.tensor` makes. Indexing gives a view."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Tensor(Arithmetic):
 
     @cached_property
     def operand(self) -> np.ndarray | Region | None:
-        """What a back end takes for it: on the CPU an array with its strides; on a GPU a Region, if one can hold it."""
+        """For a back end: on the CPU an array with its strides; on a GPU a Region, if one can hold it."""
         size = self.dtype.itemsize
         if self.device.shares_host_arrays:
             strides = None if self.is_dense else [stride * size for stride in self.strides]

@@ -47,12 +47,13 @@ class Region(NamedTuple):
     offset: int = 0
 
 
-# Takes the inputs and then the outputs. Each is a C-contiguous NumPy array, or on a GPU a Region. It returns
-# once every array has been read or filled; work on Regions alone may still be running. Any thread may call it.
+# Takes the inputs and then the outputs. Each is a C-contiguous NumPy array, or on a GPU a Region. It
+# returns once every array has been read or filled; work on Regions alone may still be running. Any thread
+# may call it.
 #
-# It may have a method `shortcut(inputs, outputs, in_place)`, taking ArraySpecs and `Plan.in_place`. That gives a
-# function of the input arrays, perhaps followed by the output arrays, which checks them itself, and returns the
-# output or a tuple of them; or None, having done nothing, if they are not exactly as specified.
+# It may have a method `shortcut(inputs, outputs, in_place)`, taking ArraySpecs and `Plan.in_place`. That
+# gives a function of the input arrays, perhaps followed by the output arrays, which checks them itself, and
+# returns the output or a tuple of them; or None, having done nothing, if they are not exactly as specified.
 Runner: TypeAlias = Callable[[tuple[Any, ...]], None]
 ArraySpec: TypeAlias = tuple[tuple[int, ...], np.dtype[Any]]
 

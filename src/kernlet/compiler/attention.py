@@ -26,7 +26,7 @@ def _goes_through(root: Term, shape: Shape, storage: Storage) -> bool:
 
 
 def joined(jobs: list[Job], can_join: Callable[[Job, Job, Job], bool]) -> list[Job]:
-    """A product, a function of its rows and a product of those become one job, where nothing else needs them."""
+    """A product, a function of its rows and a product of those become one job, if nothing else reads them."""
     readers: dict[Storage, set[int]] = defaultdict(set)
     writers: dict[Storage, set[int]] = defaultdict(set)
     for position, job in enumerate(jobs):

@@ -52,7 +52,7 @@ def _size(size: Size, shape: Shape, dtype: dt.DType) -> Term:
 
 
 class Fusion:
-    """`views` gives the layout of operands that are not dense. Without `enabled`, each value has its own kernel."""
+    """`views` lays out the operands that are not dense. Unless `enabled`, each value has its own kernel."""
 
     def __init__(self, graph: Graph, target: Target, views: dict[int, Strided], enabled: bool = True) -> None:
         self.target = target
@@ -277,7 +277,7 @@ class Fusion:
         )
 
     def _spread(self, value: Value, shape: Shape) -> Lazy | None:
-        """The value in that shape with its anchor, if it can keep it: a reduction may spread over its own axes."""
+        """The value in that shape, if it can keep its anchor: a reduction may spread over its own axes."""
         lazy = self._lazies[value]
         if lazy.anchor is None:
             return None

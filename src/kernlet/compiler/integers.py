@@ -1,4 +1,4 @@
-"""Turns dequantize, contract into integer contractions, in the operand types that the target multiplies best."""
+"""Turns dequantize, contract into integer contractions, in the types that the target multiplies best."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Viewed(NamedTuple):
         return value
 
     def compact(self, operand: Value, uniform: Iterable[int]) -> Value | None:
-        """`replay`, with size 1 on the axes where it repeats. None unless those include the `uniform` ones."""
+        """`replay`, with size 1 on the axes where it repeats. None unless the `uniform` ones do."""
         shape = self.views[-1].shape if self.views else self.source.shape
         if all(size == 1 for size in operand.shape):
             return p.reshape(operand, (1,) * len(shape))
@@ -175,7 +175,7 @@ def to_native_dots(target: Target) -> Callable[[Value], Value | None]:
 
 
 def _signed_bytes(node: Value) -> tuple[Value, Value | None] | None:
-    """The weights as int8, and the zero point that is then left to subtract from them. None if that is slower."""
+    """The weights as int8, and the zero point that is left to subtract. None if that is slower."""
     w = node.inputs[1]
     if (
         (numbers := fold.known_numbers(w)) is not None

@@ -106,7 +106,7 @@ def _with_whole_bias(linear: Linear) -> Linear | None:
 
 
 def _packing_clamps(linear: Linear, scale: Value, low: Value, high: Value, zero: Value) -> bool:
-    """Whether nothing but the type bounds a contraction's result, which cannot leave int32 when it is rounded.
+    """Whether only the type bounds a contraction's result, and rounding it cannot leave int32.
 
     Most of a small layer's time is its epilogue, so this looks at the numbers, as packing the weights does.
     """

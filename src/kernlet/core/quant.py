@@ -66,7 +66,8 @@ class Quant:
             raise ValidationError(f"got a quantized {dtype} tensor, expected integers of 8, 16 or 32 bits")
         if not dtype.lowest <= np.min(self.zero_point) <= np.max(self.zero_point) <= dtype.highest:
             raise ValidationError(
-                f"got the zero point {self.zero_point} for {dtype}, expected {dtype.lowest} to {dtype.highest}"
+                f"got the zero point {self.zero_point} for {dtype}, "
+                f"expected {dtype.lowest} to {dtype.highest}"
             )
         if self.axis is not None and not (
             -len(shape) <= self.axis < len(shape) and shape[self.axis] == len(self.scale)

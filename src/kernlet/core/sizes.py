@@ -217,7 +217,7 @@ def symbol(name: str, typical: int = 64) -> Expr:
 
 
 def input_symbols(shapes: Collection[Sequence[int | str]]) -> dict[str, Expr]:
-    """A symbol for each name in a model's inputs. Its place tells a batch from an image's side or a length."""
+    """A symbol for each name in a model's inputs. Its place tells a batch from a side or a length."""
     found: dict[str, Expr] = {}
     for shape in shapes:
         for axis, name in enumerate(shape):
@@ -340,7 +340,7 @@ def round_up(size: Size, multiple: Size) -> Size:
 
 
 def reciprocal(divisor: Size) -> tuple[Size, Size]:
-    """An r and an s, both in int32, such that n // divisor == n * (2**31 + r) >> 31 + s for 0 <= n < 2**31."""
+    """An int32 r and s such that n // divisor == n * (2**31 + r) >> 31 + s for 0 <= n < 2**31."""
     shift = _atom("bit_length", maximum(divisor - 1, 0), 0)
     return ceil_div(_atom("shifted", 2**31, shift), maximum(divisor, 1)) - 2**31, shift
 

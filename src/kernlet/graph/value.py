@@ -13,7 +13,7 @@ VIEWS = frozenset({"reshape", "transpose", "slice", "expand"})
 
 
 class Value:
-    """Immutable. Made by the functions of `primitives`, which also say what each `op` and its `attrs` mean."""
+    """Immutable. Made by the functions of `primitives`, which say what each `op` and its `attrs` mean."""
 
     __slots__ = ("attrs", "dtype", "folded", "inputs", "is_constant", "op", "quant", "shape")
 

@@ -23,7 +23,7 @@ instruction have the same lanes, and the same type unless noted.
 | pack | 8- or 16-bit lanes | | the int32 words that hold them in memory. Only on a GPU |
 | multiply_high | a, b | | the upper half of a uint32 product. Only where the Target lists it |
 | shuffle | vectors | lane numbers | picks from the args laid end to end: splat, join, extract, permute |
-| load | index[, mask] | Access | consecutive lanes, or a gather if the index is a vector. Masked-off lanes read 0 |
+| load | index[, mask] | Access | consecutive lanes, or a gather by a vector index. Masked-off lanes read 0 |
 | store | index, value[, mask] | Access | likewise |
 | prefetch | index, cache level | Access | a hint; any index is safe |
 | rebase | index | two Buffers | CPU only: the second is the first from that index on |

@@ -37,7 +37,7 @@ def one_plus_exp(x: Instr) -> Instr:
 
 @functools.cache
 def _erf_quotient() -> tuple[list[float], list[float]]:
-    """P and Q of erf(x) = x P(x^2) / Q(x^2), by least squares, weighted again and again towards the worst errors."""
+    """P and Q of erf(x) = x P(x^2) / Q(x^2), by least squares reweighted towards the worst errors."""
     x = _ERF_REACH * np.sin(np.linspace(0.01, math.pi / 2, 200))
     y, powers = np.vectorize(math.erf)(x), np.vander((x / _ERF_REACH) ** 2, 6, increasing=True)
     terms = np.hstack([x[:, None] * powers, -y[:, None] * powers[:, 1:]])

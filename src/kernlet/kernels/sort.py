@@ -21,7 +21,8 @@ def count_leading(b: Emitter, length: Operand, longest: Size, holds: Callable[[I
     if isinstance(longest, int):
         steps = longest.bit_length()
     else:
-        steps = 3 * sizes.less(0, longest) + 4 * sum(sizes.less((1 << bits) - 1, longest) for bits in range(3, 31, 4))
+        further = sum(sizes.less((1 << bits) - 1, longest) for bits in range(3, 31, 4))
+        steps = 3 * sizes.less(0, longest) + 4 * further
     count = b.var(b.value(0))
     with b.loop(0, steps) as step:
         trial = count.get() + (b.value(1) << (steps - 1 - step))

@@ -1,4 +1,4 @@
-"""What a skeleton is given: an expression for one element of its result, in terms of that element's coordinates."""
+"""What a skeleton is given: an expression for one element of its result, from its coordinates."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ class Term:
     | index | | | the position that `view` gives |
     | literal | | a number | |
     | apply | operands | an element function's name | |
-    | guard | body, fill, indices... | a limit for each index | the body where 0 <= index < limit, else the fill |
+    | guard | body, fill, indices... | their limits | the body where 0 <= index < limit, else the fill |
     | margin | as for guard | as for guard | only as a window's body: what lies outside takes no part |
-    | window | body | reduction, extents | the body reduced over further axes, which its views have at the end |
+    | window | body | reduction, extents | the body reduced over further axes, the last of its views |
     | fold | body | reduction | the body reduced over the kernel's `Rows.axes` |
     | product | | | the result of the kernel's `Contraction` |
     | operands | a node's inputs | | whatever the skeleton of the kernel's `Ordered` makes of them |

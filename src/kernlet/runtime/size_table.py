@@ -9,7 +9,7 @@ from kernlet.core.sizes import FUNCTIONS, Atom, Size
 
 
 class SizeTable:
-    """An entry is a number, a symbol's name, [function, entry, entry], or ["sum", [factor, entries...]...]."""
+    """An entry is a number, a name, [function, entry, entry], or ["sum", [factor, entries...]...]."""
 
     def __init__(self) -> None:
         self.entries: list[Any] = []

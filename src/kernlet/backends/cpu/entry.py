@@ -160,7 +160,8 @@ allocate:
   {field("array_type", "ptr", "record", at.ARRAY_TYPE)}
   {field("new_array", "ptr", "record", at.NEW_ARRAY)}
   call void %increment(ptr %dtype)  ; the array takes this reference
-  %new = call ptr %new_array(ptr %array_type, ptr %dtype, i32 %rank, ptr %shape, ptr null, ptr null, i32 0, ptr null)
+  %new = call ptr %new_array(
+    ptr %array_type, ptr %dtype, i32 %rank, ptr %shape, ptr null, ptr null, i32 0, ptr null)
   %no_array = icmp eq ptr %new, null
   br i1 %no_array, label %undo, label %keep
 keep:

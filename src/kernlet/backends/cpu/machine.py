@@ -25,7 +25,7 @@ class Machine:
 
     def __init__(self, architecture: str, cpu: str, features: str = "", tuned_for: str = "") -> None:
         self._attributes = ATTRIBUTES + (f' "tune-cpu"="{tuned_for}"' if tuned_for else "")
-        # Intel's vdpbf16ps makes half as many products a cycle as its float32 multiply-add; AMD's twice as many.
+        # Intel's vdpbf16ps makes half as many products a cycle as float32 does, and AMD's twice as many.
         self._unwanted = () if cpu.startswith("znver") else ("avx512bf16",)
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()

@@ -149,12 +149,10 @@ class Printer:
             return x
         if len(picks) == 1 and second is None:
             return self.assign(result, f"extractelement {x}, i32 {picks[0]}")
-        first, other = self._as_vector(x), second and self._as_vector(second)
+        first = self._as_vector(x)
+        other = self._as_vector(second) if second else f"{_leading_type(first)} poison"
         mask = ", ".join(f"i32 {'poison' if pick is None else pick}" for pick in picks)
-        return self.assign(
-            result,
-            f"shufflevector {first}, {other or _leading_type(first) + ' poison'}, <{len(picks)} x i32> <{mask}>",
-        )
+        return self.assign(result, f"shufflevector {first}, {other}, <{len(picks)} x i32> <{mask}>")
 
     def _as_vector(self, x: Typed) -> str:
         if x.type.lanes > 1:
@@ -318,7 +316,7 @@ class Printer:
         return index.type.lanes == 1 < instr.lanes and instr.dtype.size >= self._narrowest_masked
 
     def _lane_by_lane(self, instr: Instr, index: Typed, mask: Typed, stored: Typed | None) -> Typed:
-        """A masked access as a loop over a copy on the stack; LLVM would write out a branch for every lane."""
+        """A masked access as a loop over a copy on the stack; LLVM would write a branch for every lane."""
         kind, element = self.type(instr), _element(instr.dtype)
 
         def spill(value: Typed) -> Typed:

@@ -174,7 +174,7 @@ def partition(
 
 
 def build(job: Job, target: Target) -> list[Built]:
-    """A size may turn out to leave a single pixel, as when text is generated: that gets a kernel of its own."""
+    """A size may leave a single pixel, as when text is generated: that gets a kernel of its own."""
     pixels = job.shape[-3] * job.shape[-2]
     is_single = sizes.less(pixels, 3)
     if isinstance(is_single, int) or sizes.common_factor(pixels) > 2 or not job.anchor.is_pointwise:

@@ -43,7 +43,7 @@ class ReduceNest:
         self.reduction = reduction
         self.job, self.kept, self.reduced = reduction.job, reduction.kept, reduction.reduced
         self.lanes = register_lanes(b.target, *reduction.folds)
-        # Four accumulators hide the latency of an addition. With positions, or much arithmetic, they would spill.
+        # Four accumulators hide an addition's latency. With positions, or much arithmetic, they would spill.
         is_light = all(terms.cost(fold) < 8 and not fold.attr.startswith("arg") for fold in reduction.folds)
         self.wide = self.lanes * (4 if is_light else 2)
         length = sizes.product(self.reduced)

@@ -1,7 +1,7 @@
 """Sorts each row in one task, keeping only its first few elements if no more are wanted.
 
 Elements collect in a list. Whenever that is full it is sorted and cut to the wanted count, and from then on
-only an element that beats the last one kept gets in. So the top of a long row costs little more than reading it.
+only an element that beats the last one kept gets in. The top of a long row costs little more than a read.
 """
 
 from __future__ import annotations

@@ -257,7 +257,7 @@ class Multiplier(NamedTuple):
 def for_blocks(
     b: Builder, channels: Size, width: int, first: Instr, last: Instr, body: Callable[[Instr, int], None]
 ) -> None:
-    """Calls `body(block, its channels)` for a range of blocks. A short last one has code of its own if it can."""
+    """Calls `body(block, its channels)` for a range of blocks. A short last one may get its own code."""
     whole, rest = (
         divmod(channels, width) if isinstance(channels, int) else (sizes.ceil_div(channels, width), 0)
     )

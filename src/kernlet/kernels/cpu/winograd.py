@@ -60,7 +60,7 @@ class Patch(NamedTuple):
 
 
 def _patch_sizes(node: Value) -> list[int]:
-    """Bytes widened to 16 bits have room for the smallest transform, which needs no fractions and stays exact."""
+    """Bytes widened to 16 bits have room for the smallest transform, which is exact in integers."""
     x, w = node.inputs[:2]
     if x.dtype not in (dt.float32, dt.int16) or (numbers := fold.known_numbers(w)) is None:
         return []
@@ -168,7 +168,7 @@ def _transform_output(m: Sequence[Instr]) -> list[Instr]:
 
 
 def build(job: Job, target: Target) -> list[Built]:
-    """Where the weights outweigh an image, threads share the channels, and a first kernel transforms for all."""
+    """Where weights outweigh an image, threads share the channels, and a first kernel transforms for all."""
     nest, spec = _Nest(job, target), job.anchor
     if sizes.guess(nest.patches) * 4 > nest.channels or any(stride != 0 for stride in spec.weights.strides):
         return [nest.build()]
@@ -195,7 +195,7 @@ class _Nest:
         self.pitch = -(-self.depth // self.input_lanes) * self.input_lanes
 
     def position_step(self, patches: Size) -> Size:
-        """Transformed inputs are [position, patch, channel]. A spare cache line keeps positions in different sets."""
+        """Inputs are [position, patch, channel]. A spare cache line puts positions in different sets."""
         return patches * self.pitch + 64 // self.spec.x.dtype.size
 
     def build_transform(self, shared: Storage) -> Built:
@@ -257,7 +257,7 @@ class _Nest:
 
     def _transform_inputs(self, image: Instr, first: Instr) -> None:
         b, patch = self.b, self.patch
-        # To the band, a patch is a pixel of a convolution with larger taps and strides. It may pass the image's end.
+        # To the band, a patch is a pixel with larger taps and strides. It may pass the image's end.
         padding = tuple(
             (before, after + size) for (before, after), size in zip(self.spec.padding, patch, strict=True)
         )
@@ -293,7 +293,7 @@ class _Nest:
             panel = (
                 Point(b, image).position(weights.view) + (block * self.patch.positions + position) * panels
             )
-            # Past the band's last patch, a tile repeats that one: stale memory might hold slow subnormal numbers.
+            # Past the band's last patch, a tile repeats that one.
             first, inputs = turn * tile.pixels, self.inputs_start + position * self.input_step
             starts = [inputs + b.min(first + i, self.count - 1) * self.pitch for i in range(tile.pixels)]
             ahead = (
