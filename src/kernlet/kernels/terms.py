@@ -189,9 +189,11 @@ def main_view(shape: Shape, *roots: Term) -> Strided:
     """The view of the load that moves the most bytes, whose order in memory a kernel should follow."""
 
     def weight(load: Term) -> int:
-        return load.dtype.size * sizes.guess(
-            sizes.product(n for n, step in zip(shape, load.strides, strict=False) if step != 0)
+        followed = views(load)  # a gather also moves wherever its indices do
+        moving = (
+            size for axis, size in enumerate(shape) if any(view.strides[axis] != 0 for view in followed)
         )
+        return load.dtype.size * sizes.guess(sizes.product(moving))
 
     largest = max(loads(*roots), key=weight, default=None)
     return Strided(shape, largest.strides[: len(shape)]) if largest else Strided.dense(shape)
