@@ -47,6 +47,7 @@ class _OpenCLC(Printer):
         if features.has_fma:
             templates["fma"] = "fma({0}, {1}, {2})"
         super().__init__(kernel, templates)
+        self._by_type = features.templates
         self._buffers = {buffer: f"b{n}" for n, buffer in enumerate(kernel.buffers + kernel.arrays)}
         # Signed overflow is undefined, so sums are made unsigned. Those that only form addresses never
         # overflow, and left signed they let the compiler step pointers and fold displacements.
@@ -78,6 +79,9 @@ class _OpenCLC(Printer):
             declared = f"{self.type(_stored(array))} {self._buffers[array]}[{max(array.length, 1)}]"
             lines.append(f"  {_SPACES[array.space]} {declared} __attribute__((aligned({WIDEST_ACCESS})));")
         return "\n".join([*lines, *self.statements(kernel.body), "}\n"])
+
+    def template(self, instr: Instr) -> str:
+        return self._by_type.get((instr.op, instr.dtype.name)) or super().template(instr)
 
     def expression(self, instr: Instr) -> str:
         if instr.op not in _MAY_OVERFLOW or not instr.dtype.is_signed or instr not in self._wrapping:

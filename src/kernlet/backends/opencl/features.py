@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 import pyopencl
@@ -41,12 +42,14 @@ class Features(NamedTuple):
     prelude: str  # starts a program
     options: str
     intrinsics: dict[str, str]  # with their templates for the printer
+    templates: dict[tuple[str, str], str]  # that replace the usual ones, by op and type
     has_float64: bool
     has_fma: bool  # without the instruction, fma() is emulated slowly
 
 
 def features(device: pyopencl.Device, use_extensions: bool) -> Features:
-    extensions = set(device.extensions.split()) if use_extensions else set()
+    all_extensions = set(device.extensions.split())
+    extensions = all_extensions if use_extensions else set()
     prelude, intrinsics = _BASE, dict(_BASE_INTRINSICS)
     for extension in sorted(extensions & {"cl_khr_fp64", "cl_arm_integer_dot_product_int8"}):
         prelude += f"#pragma OPENCL EXTENSION {extension} : enable\n"
@@ -59,10 +62,15 @@ def features(device: pyopencl.Device, use_extensions: bool) -> Features:
     if _nvidia_generation(device, extensions) >= (3, 5):
         prelude += _NVIDIA
         intrinsics |= _NVIDIA_INTRINSICS
+    templates = {}
+    if _nvidia_generation(device, all_extensions) >= (9, 0):
+        for op, dtype in itertools.product(("min", "max"), ("int32", "uint32")):
+            prelude += _selection(op, dtype)
+            templates[op, dtype] = f"{op}_{dtype}({{0}}, {{1}})"
     config, flags = device.single_fp_config, pyopencl.device_fp_config
     options = "-cl-fp32-correctly-rounded-divide-sqrt" if config & flags.CORRECTLY_ROUNDED_DIVIDE_SQRT else ""
     return Features(
-        prelude, f"-w {options}", intrinsics, "cl_khr_fp64" in extensions, bool(config & flags.FMA)
+        prelude, f"-w {options}", intrinsics, templates, "cl_khr_fp64" in extensions, bool(config & flags.FMA)
     )
 
 
@@ -70,6 +78,14 @@ def _nvidia_generation(device: pyopencl.Device, extensions: set[str]) -> tuple[i
     if "cl_nv_device_attribute_query" not in extensions:
         return 0, 0
     return device.compute_capability_major_nv, device.compute_capability_minor_nv
+
+
+def _selection(op: str, dtype: str) -> str:
+    """NVIDIA's assembler loses a sign when it joins max(max(-a, -b), -c) into one instruction."""
+    name, kind = ("int", "s32") if dtype == "int32" else ("uint", "u32")
+    code = f"{{.reg .pred p; setp.{'lt' if op == 'min' else 'gt'}.{kind} p, %1, %2; selp.b32 %0, %1, %2, p;}}"
+    body = f'{name} c; asm("{code}" : "=r"(c) : "r"(a), "r"(b)); return c;'
+    return f"{name} {op}_{dtype}({name} a, {name} b) {{\n{body}\n}}\n"
 
 
 def _dot(device: pyopencl.Device, extensions: set[str], left: str, right: str) -> str | None:

@@ -87,6 +87,15 @@ def _word_sums(values: Instr, skipped: Instr) -> Instr:
     return intrinsics.dot(b.const(0, dt.int32), words, factors, dtype, dtype)
 
 
+def _lanes_by_dots(values: Instr, counts: Instr | None) -> Instr:
+    """Narrow integers as int32, or 0 unless they count: a dot product widens and masks a lane at once."""
+    b, dtype, lanes = values.builder, values.dtype, range(values.lanes)
+    words = b.shuffle([intrinsics.pack(values)], [lane * dtype.size // 4 for lane in lanes])
+    factors = b.const([1 << lane * dtype.bits % 32 for lane in lanes], dt.int32)
+    factors = factors if counts is None else b.select(counts, factors, 0)
+    return intrinsics.dot(b.const(0, dt.int32), words, factors, dtype, dtype)
+
+
 def _vector_extent(reduction: Reduction) -> Size:
     """The length of the input's innermost axis."""
     return (reduction.reduced if reduction.along_reduced else reduction.kept)[-1]
@@ -123,11 +132,11 @@ def _split(reduction: Reduction, target: Target, widest: int, lanes: Size, may_s
     group_size = budget.power_below(min(_GROUP_SIZE, target.max_group_size, fitting))
     passes = (len(reduction.folds) + reduction.spreads) * (1 + budget.window_steps(reduction.job.term))
     fewest = sizes.ceil_div(steps, max(target.max_loop_steps // (2 * passes), 1))  # work-items for a result
+    wanted = sizes.ceil_div(budget.busy_items(target), results)
 
-    def wanted(waves: int) -> Size:
-        return sizes.ceil_div(waves * budget.busy_items(target), results)
-
-    team_size = sizes.minimum(wanted(_WAVES), steps // _LOADS_AT_ONCE)
+    # Merging costs a team more for each lane.
+    waves = _WAVES if widest < 8 or reduction.along_reduced else _WAVES // 2
+    team_size = sizes.minimum(waves * wanted, steps // _LOADS_AT_ONCE)
     if reduction.along_reduced:
         team_size = sizes.maximum(team_size, sizes.ceil_div(steps, _LOADS_AT_ONCE))
     else:
@@ -136,7 +145,7 @@ def _split(reduction: Reduction, target: Target, widest: int, lanes: Size, may_s
     if may_share:
         fewest = sizes.maximum(fewest, sizes.ceil_div(steps, _MOST_TRIPS))
         team_size = group_size // (group_size // sizes.clamp(team_size, 1, group_size))
-        shares = sizes.minimum(wanted(_SHARE_WAVES), steps // _STEPS_PER_SHARE) // team_size
+        shares = sizes.minimum(_SHARE_WAVES * wanted, steps // _STEPS_PER_SHARE) // team_size
         shares = sizes.maximum(sizes.maximum(shares, sizes.ceil_div(fewest, team_size)), 1)
         if most := _most_in_int32(reduction):
             shares = sizes.maximum(shares, sizes.ceil_div(steps, most // widest))
@@ -223,6 +232,11 @@ class _Nest:
     def _element(self, reducer: Reducer, body: Term, step: Instr, inside: Instr | None) -> State:
         """The state of one vector, which counts for nothing unless it is `inside`."""
         b, reduction, source = self.b, self.reduction, _source(body)
+        in_words = reducer.op == "sum" and source.is_plain_load and _sums_in_words(source, body, self.lanes)
+        has_dot = intrinsics.dot_name(source.dtype, source.dtype) in b.target.intrinsics
+        if in_words and has_dot and not reduction.along_reduced:
+            point = self._at(b.unravel(b.min(step, self.stop - 1), self.reduced))
+            return (_lanes_by_dots(point.vector(source), inside),)
         # Switching a load off gives a sum's identity, which saves a select for each narrow lane.
         guard = inside if reducer.op == "sum" and source.is_plain_load and source.dtype.size < 4 else None
         if inside is not None and guard is None:
@@ -232,7 +246,7 @@ class _Nest:
         if not reduction.along_reduced:
             return reducer.element(point.vector(body), lambda: step, counts)
 
-        if reducer.op == "sum" and source.is_plain_load and _sums_in_words(source, body, self.lanes):
+        if in_words:
             return (_word_sums(point.vector(source), self._repeated(vector[-1])),)
         first, fresh = self._first_lane(vector[-1]), self._fresh(vector[-1])
         line = step // self.reduced[-1] if vector[:-1] else b.value(0)
