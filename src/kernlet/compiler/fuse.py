@@ -6,7 +6,7 @@ memory is written where several kernels need a value or where two loop nests mee
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -112,6 +112,8 @@ class Fusion:
     def stored(self, value: Value) -> Lazy:
         """The value as a plain load, in any layout."""
         lazy = self._lazies[value]
+        if lazy.anchor is not None and lazy.layout() is None:
+            self._lazies[value] = lazy = self._without_anchor(lazy)
         if not lazy.is_stored:
             layout = lazy.layout() or Strided.dense(value.shape)
             place = self._home(value, layout) or self.new_place(layout, value.dtype)
@@ -157,20 +159,28 @@ class Fusion:
         if view is not None:
             self.jobs.append(Job(lazy.shape, lazy.term, replace(place, view=view), lazy.anchor))
             return
-        first = self.new_place(lazy.own_layout(), place.dtype)
-        self._write(replace(lazy, pending=()), first)
-        self._write(self._rearranged(Lazy(first, lazy.shape), lazy.pending), place)
+        self._write(self._without_anchor(lazy), place)
 
-    def _rearranged(self, lazy: Lazy, steps: Sequence[Rearrangement]) -> Lazy:
+    def _without_anchor(self, lazy: Lazy) -> Lazy:
+        """Runs the anchor's kernel, and applies the views that it cannot write through to its result."""
+        count, layout = lazy.farthest_layout()
+        place = self.new_place(layout, lazy.term.dtype)
+        self._write(replace(lazy, pending=lazy.pending[:count]), place)
+        lazy, steps = Lazy(place, layout.shape), lazy.pending[count:]
         for step in steps:
-            result = lazy.rearranged(step)
-            if result is None:
-                place = self.new_place(Strided.dense(lazy.shape), lazy.term.dtype)
-                self._write(lazy, place)
-                result = Lazy(place, lazy.shape).rearranged(step)
-                assert result is not None
-            lazy = result
+            lazy = lazy.rearranged(step) or self._copied(lazy, step)
         return lazy
+
+    def _copied(self, lazy: Lazy, step: Rearrangement, value: Value | None = None) -> Lazy:
+        """A reshape that no strides can express, into the home of `value` if it has one."""
+        layout, dense = lazy.merged_layout(step.after), Strided.dense(step.after)
+        place = (self._home(value, layout) if value is not None else None) or self.new_place(
+            layout, lazy.term.dtype
+        )
+        if (view := backward(place.view, [step])) is None:
+            place, view = self.new_place(dense, lazy.term.dtype), Strided.dense(step.before)
+        self._write(lazy, replace(place, view=view))
+        return Lazy(place, step.after)
 
     def unanchored(self, value: Value, repeated: bool = False) -> Lazy:
         """The value as a term that another kernel can evaluate, perhaps several times over."""
@@ -251,14 +261,7 @@ class Fusion:
         (source,) = value.inputs
         step = Rearrangement(source.shape, value.shape, value.attrs.get("order"))
         lazy = self._lazies[source]
-        if (result := lazy.rearranged(step)) is not None:
-            return result
-        layout = lazy.merged_layout(value.shape)
-        place = self._home(value, layout) or self.new_place(layout, value.dtype)
-        if (view := backward(place.view, [step])) is None:
-            return self._rearranged(self.dense(source), [step])
-        self._write(lazy, replace(place, view=view))
-        return Lazy(place, value.shape)
+        return lazy.rearranged(step) or self._copied(lazy, step, value)
 
     _transpose = _reshape
 

@@ -29,12 +29,6 @@ class Rearrangement(NamedTuple):
         return view.transpose([self.order.index(axis) for axis in range(len(self.order))])
 
 
-def forward(view: Strided | None, steps: Sequence[Rearrangement]) -> Strided | None:
-    for step in steps:
-        view = view and step.forward(view)
-    return view
-
-
 def backward(view: Strided | None, steps: Sequence[Rearrangement]) -> Strided | None:
     for step in reversed(steps):
         view = view and step.backward(view)
@@ -83,17 +77,22 @@ class Lazy:
 
     def layout(self) -> Strided | None:
         """How the value is best laid out, in its own shape. None if a copy must follow the kernel."""
+        count, view = self.farthest_layout()
+        return view if count == len(self.pending) else None
+
+    def farthest_layout(self) -> tuple[int, Strided]:
+        """How many of the pending views the kernel can write through, and the layout after those."""
         own = self.own_layout()
         inner = [axis for axis, stride in enumerate(own.strides) if stride == 1]
-        if (view := forward(own, self.pending)) is not None:
-            return view
+        best = 0, own
         # A layout that is dense after some of the views serves too, if the kernel's vectors stay whole.
-        for count, step in enumerate(self.pending, 1):
-            dense = Strided.dense(step.after)
-            written, view = backward(dense, self.pending[:count]), forward(dense, self.pending[count:])
-            if written and view and all(written.strides[axis] == 1 for axis in inner):
-                return view
-        return None
+        for count, view in enumerate([own, *(Strided.dense(step.after) for step in self.pending)]):
+            while count < len(self.pending) and (after := self.pending[count].forward(view)) is not None:
+                count, view = count + 1, after
+            written = backward(view, self.pending[:count]) if count > best[0] else None
+            if written and all(written.strides[axis] == 1 for axis in inner):
+                best = count, view
+        return best
 
     def own_layout(self) -> Strided:
         """The layout that follows the kernel's reads, in the term's shape."""

@@ -12,6 +12,7 @@ from kernlet.core.strided import Strided
 from kernlet.ir.nodes import Buffer, Instr, Operand
 from kernlet.kernels import terms
 from kernlet.kernels.cpu.sweep import lanes_for, sweep
+from kernlet.kernels.cpu.transpose import interleaved
 from kernlet.kernels.emitter import Emitter, Point
 from kernlet.kernels.terms import Contraction, Storage, Term
 
@@ -119,10 +120,7 @@ def _interleave_planes(
 
     def copy(column: Instr, lanes: int) -> None:
         planes = [Point(b, [*line, column, channel], -2, lanes).vector(x) for channel in range(depth)]
-        pixels = b.shuffle(
-            planes, [channel * lanes + lane for lane in range(lanes) for channel in range(depth)]
-        )
-        Point(b, [*line, column, 0], -1, lanes * depth).store(out, pixels)
+        Point(b, [*line, column, 0], -1, lanes * depth).store(out, interleaved(planes))
 
     lanes = b.target.vector_bytes // 4
     whole = stop - (stop - start) % lanes

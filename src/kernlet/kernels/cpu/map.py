@@ -8,7 +8,7 @@ from kernlet.ir.nodes import Instr
 from kernlet.ir.target import Target
 from kernlet.kernels import normalize, terms
 from kernlet.kernels.cpu.sweep import lanes_for, register_lanes, sweep
-from kernlet.kernels.cpu.transpose import transposed
+from kernlet.kernels.cpu.transpose import interleaved, transposed
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.terms import Job
 
@@ -44,23 +44,26 @@ def map_kernels(job: Job, target: Target) -> list[Built]:
             row_block * block,
             b.min((row_block + 1) * block, rows) if rows != 1 else b.value(1),
         )
+        # A result whose rows are short and lie end to end takes several of them in one store.
+        is_narrow = isinstance(columns, int) and columns < side and job.out.strides[-2] == columns
+        width = sizes.guess(columns) if is_narrow else side
         is_light = terms.cost(job.term) <= _TRANSPOSED_COST and job.out.strides[-1] == 1
-        if transposes and is_light and not any(sizes.at_most(n, side - 1) for n in (rows, columns)):
-            is_square = (b.value(count) >= side) & (b.size(rows) >= side)
-            with (
-                b.when(is_square),
-                b.loop(first_row, last_row, side) as row,
-                b.loop(0, count, side) as column,
-            ):
-                # Squares at the edges move back, and write some elements twice.
-                top, left = b.min(row, rows - side), start + b.min(column, b.value(count) - side)
+        if (
+            transposes
+            and is_light
+            and not (sizes.at_most(rows, side - 1) or sizes.at_most(columns, width - 1))
+        ):
+            fits = (b.value(count) >= width) & (b.size(rows) >= side)
+            with b.when(fits), b.loop(first_row, last_row, side) as row, b.loop(0, count, width) as column:
+                # Blocks at the edges move back, and write some elements twice.
+                top, left = b.min(row, rows - side), start + b.min(column, b.value(count) - width)
                 strips = [
-                    Point(b, [*coordinates, top, left + i], -2, side).vector(job.term) for i in range(side)
+                    Point(b, [*coordinates, top, left + i], -2, side).vector(job.term) for i in range(width)
                 ]
-                for i, strip in enumerate(transposed(strips)):
-                    Point(b, [*coordinates, top + i, left], -1, side).store(job.out, strip)
-            always = sizes.at_most(side, rows) and sizes.at_most(side, columns)
-            last_row = first_row if always else b.select(is_square, first_row, last_row)
+                for i, strip in enumerate([interleaved(strips)] if is_narrow else transposed(strips)):
+                    Point(b, [*coordinates, top + i, left], -1, strip.lanes).store(job.out, strip)
+            always = sizes.at_most(side, rows) and sizes.at_most(width, columns)
+            last_row = first_row if always else b.select(fits, first_row, last_row)
         if last_row is not first_row:
             with b.loop(first_row, last_row) as row:
 

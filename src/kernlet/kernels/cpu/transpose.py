@@ -1,4 +1,4 @@
-"""Transposes squares in registers."""
+"""Transposes in registers."""
 
 from __future__ import annotations
 
@@ -16,3 +16,11 @@ def transposed(rows: Sequence[Instr]) -> list[Instr]:
             rows[upper] = b.shuffle(pair, (side + i - block if i & block else i for i in range(side)))
             rows[upper + block] = b.shuffle(pair, (side + i if i & block else i + block for i in range(side)))
     return rows
+
+
+def interleaved(rows: Sequence[Instr]) -> Instr:
+    """A few vectors as one: the first lane of each, then the second of each, and so on."""
+    lanes = rows[0].lanes
+    return rows[0].builder.shuffle(
+        rows, (row * lanes + lane for lane in range(lanes) for row in range(len(rows)))
+    )
