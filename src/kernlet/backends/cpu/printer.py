@@ -87,6 +87,8 @@ class Printer:
         self._lines: list[str] = []
         self._declarations: dict[str, None] = {}
         self._values: dict[Instr, Typed] = {}
+        self._stretch = 0  # counts the runs of instructions without a loop or a branch
+        self._padded: dict[Instr, tuple[int, Typed]] = {}  # with the stretch that made each
         self._pointers: dict[Buffer, Typed] = {}
 
     def text(self) -> str:
@@ -192,6 +194,8 @@ class Printer:
     # Instructions
 
     def _operand(self, instr: Instr) -> Typed:
+        if instr in self._padded and self._padded[instr][0] != self._stretch:
+            return self.part(self._padded[instr][1], 0, instr.lanes)
         if instr.op != "const":
             return self._values[instr]
         kind = self.type(instr)
@@ -203,6 +207,7 @@ class Printer:
         return Typed(kind, number if instr.lanes == 1 else f"splat ({kind.element} {number})")
 
     def _block(self, body: Sequence[Instr]) -> None:
+        self._stretch += 1
         for instr in body:
             args = [self._operand(arg) for arg in instr.args]
             if instr.op in _BINARY:
@@ -214,6 +219,13 @@ class Printer:
             else:
                 value = getattr(self, f"_print_{instr.op}")(instr, *args)
             self._values[instr] = value
+            if value and value.type.lanes & value.type.lanes - 1:
+                self._padded[instr] = self._stretch, self._whole_registers(value)
+        self._stretch += 1
+
+    def _whole_registers(self, x: Typed) -> Typed:
+        """LLVM passes a vector from one basic block to the next lane by lane, unless its length is a power of two."""
+        return self.part(x, 0, 1 << (x.type.lanes - 1).bit_length())
 
     def _binary(self, op: str, instr: Instr, a: Typed, b: Typed) -> Typed:
         dtype = instr.args[0].dtype
@@ -348,15 +360,16 @@ class Printer:
     # Variables and control
 
     def _print_var(self, instr: Instr, initial: Typed) -> Typed:
-        place = self._alloca(initial.type)
+        place = self._alloca(self._whole_registers(initial).type)
         self._print_set(instr, place, initial)
         return place
 
     def _print_get(self, instr: Instr, place: Typed) -> Typed:
-        return self.assign(self.type(instr), f"load {self.type(instr)}, {place}")
+        kind = self.type(instr)._replace(lanes=1 << (instr.lanes - 1).bit_length())
+        return self.part(self.assign(kind, f"load {kind}, {place}"), 0, instr.lanes)
 
     def _print_set(self, instr: Instr, place: Typed, value: Typed) -> None:
-        self._lines.append(f"store {value}, {place}")
+        self._lines.append(f"store {self._whole_registers(value)}, {place}")
 
     def _open_loop(self, start: Typed, stop: Typed, step: Typed) -> tuple[Typed, list[str]]:
         """The counter, and the lines that end the loop. It tests at the bottom, after one test before it."""
