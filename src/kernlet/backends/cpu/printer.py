@@ -224,7 +224,7 @@ class Printer:
         self._stretch += 1
 
     def _whole_registers(self, x: Typed) -> Typed:
-        """LLVM passes a vector from one basic block to the next lane by lane, unless its length is a power of two."""
+        """Between basic blocks LLVM passes a vector lane by lane, unless its length is a power of two."""
         return self.part(x, 0, 1 << (x.type.lanes - 1).bit_length())
 
     def _binary(self, op: str, instr: Instr, a: Typed, b: Typed) -> Typed:
