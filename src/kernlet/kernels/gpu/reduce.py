@@ -30,7 +30,6 @@ _GROUP_SIZE = 128
 _NEIGHBOURS = 32  # work-items whose loads should lie side by side
 _LOADS_AT_ONCE = 4
 _WAVES = 4  # of groups, so that the last, which leaves part of the device idle, is brief
-_SHARE_WAVES = 2
 _MOST_TRIPS = 256  # a float sum of so many stays accurate in one loop, which takes fewer registers than three
 _STEPS_PER_SHARE = 32  # that repay a second kernel
 
@@ -145,7 +144,7 @@ def _split(reduction: Reduction, target: Target, widest: int, lanes: Size, may_s
     if may_share:
         fewest = sizes.maximum(fewest, sizes.ceil_div(steps, _MOST_TRIPS))
         team_size = group_size // (group_size // sizes.clamp(team_size, 1, group_size))
-        shares = sizes.minimum(_SHARE_WAVES * wanted, steps // _STEPS_PER_SHARE) // team_size
+        shares = sizes.minimum(wanted, steps // _STEPS_PER_SHARE) // team_size
         shares = sizes.maximum(sizes.maximum(shares, sizes.ceil_div(fewest, team_size)), 1)
         if most := _most_in_int32(reduction):
             shares = sizes.maximum(shares, sizes.ceil_div(steps, most // widest))
