@@ -39,6 +39,7 @@ print(json.dumps([seconds, int(peak.split()[1]) / 1024]))
 def start(library, path, cache):
     """The seconds to a first result in a new process, and its peak MiB."""
     environment = {**os.environ, "KERNLET_CACHE_DIR": cache}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     command = [sys.executable, "-c", START, library, path]
     return json.loads(subprocess.run(command, env=environment, capture_output=True, check=True).stdout)
 

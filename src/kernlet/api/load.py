@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -50,6 +51,7 @@ def load(
         name = _with_files(name, files, files.opened)
         plan = planner.plan(graph, chosen, half=half)
         plans.save(name, plan)
+        gc.collect()  # the compiler's garbage, which would otherwise stall some later call
         if files.opened:
             cache.write(list_name, [json.dumps(list(files.opened)).encode()])
     return Program(plan, chosen, threads, "model")

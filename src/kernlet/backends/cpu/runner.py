@@ -15,6 +15,7 @@ from kernlet.backends.cpu.linker import Image
 from kernlet.backends.cpu.threads import ThreadPool, address_of, python_function
 from kernlet.backends.device import ArraySpec, Schedule
 from kernlet.backends.pool import Pool
+from kernlet.core.cache import ALIGNMENT
 
 # In cycles.
 _WORK_FOR_A_THREAD = 3_000  # handing work to a spinning thread and waiting for it costs about a third of this
@@ -50,7 +51,8 @@ class CpuRunner:
         self._is_brief = sum(launch.work for launch in schedule.launches) < _WORK_WORTH_THE_GIL
         self._run = threads.run_holding_gil if self._is_brief else threads.run
         self._threads, self._pool, self._module, self._constants = threads, pool, module, constants
-        self._arena_bytes = schedule.arena_bytes
+        # An arena of empty temporaries is only its padding.
+        self._arena_bytes = schedule.arena_bytes if schedule.arena_bytes > ALIGNMENT else 0
 
     def __call__(self, operands: tuple[Any, ...]) -> None:
         if not self._arena_bytes:
