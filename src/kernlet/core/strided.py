@@ -25,11 +25,6 @@ class Strided(NamedTuple):
     def dense(shape: Sequence[Size]) -> Strided:
         return Strided.of(shape, sizes.dense_strides(shape))
 
-    @staticmethod
-    def along(shape: Sequence[Size], axis: int) -> Strided:
-        """The coordinate on one axis."""
-        return Strided.of(shape, [int(other == axis) for other in range(len(shape))])
-
     def transpose(self, order: Sequence[int]) -> Strided:
         return Strided(
             tuple(self.shape[i] for i in order), tuple(self.strides[i] for i in order), self.offset

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernlet.core import dtypes as dt
@@ -34,7 +35,12 @@ _FORMATS = {
 
 
 def _polynomial(x: Instr, curve: series.Curve, degree32: int, degree64: int) -> Instr:
-    *lower, highest = series.fit(curve, degree32 if x.dtype is dt.float32 else degree64)
+    return horner(x, series.fit(curve, degree32 if x.dtype is dt.float32 else degree64))
+
+
+def horner(x: Instr, coefficients: Sequence[float]) -> Instr:
+    """The polynomial with these coefficients, lowest first."""
+    *lower, highest = coefficients
     result = x.builder.const(highest, x.dtype)
     for coefficient in reversed(lower):
         result = x.builder.fma(result, x, coefficient)

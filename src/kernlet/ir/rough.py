@@ -4,22 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from kernlet.core import dtypes as dt
 from kernlet.ir import series
+from kernlet.ir.math import horner
 from kernlet.ir.nodes import Instr
 
 _ERF_REACH = 3.84  # from here on erf rounds to 1
-
-
-def _polynomial(x: Instr, coefficients: Sequence[float]) -> Instr:
-    result = x.builder.const(coefficients[-1], x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
-        result = x.builder.fma(result, x, coefficient)
-    return result
 
 
 def one_plus_exp(x: Instr) -> Instr:
@@ -31,7 +24,7 @@ def one_plus_exp(x: Instr) -> Instr:
     else:
         rounder = 1.5 * 2**23 + 127  # adding it leaves the biased exponent in the lowest bits
         whole, biased = (exponent + rounder) - rounder, (exponent + rounder).bitcast(dt.int32)
-    fraction = _polynomial(exponent - whole, (1, *series.fit(series.EXP2, 4)))
+    fraction = horner(exponent - whole, (1, *series.fit(series.EXP2, 4)))
     return b.fma(fraction, (biased << 23).bitcast(dt.float32), 1)
 
 
@@ -55,5 +48,5 @@ def _erf_quotient() -> tuple[list[float], list[float]]:
 
 def erf(x: Instr) -> Instr:
     x = x.builder.clamp(x, -_ERF_REACH, _ERF_REACH)
-    above, below = (_polynomial(x * x, coefficients) for coefficients in _erf_quotient())
+    above, below = (horner(x * x, coefficients) for coefficients in _erf_quotient())
     return x * above / below
