@@ -36,15 +36,20 @@ FAMILIES = {
 SAMPLES = {"axes": [0], "starts": [0], "stops": [1], "dtype": "float32", "equation": "i", "quant": QUANT}
 VECTORS = {"bias", "mean", "variance", "lengths"}
 FIXED_TYPES = {"indices": "int32", "lengths": "int32", "condition": "bool"}
-GATES = {"rnn": 1, "gru": 3, "lstm": 4}  # the rows of their weights
+# For each operator, the shapes of the tensors in which not every size can be 1.
+SHAPES = {
+    **{
+        name: {"weight": (rows, 1), "recurrent": (rows, 1)}
+        for name, rows in [("rnn", 1), ("gru", 3), ("lstm", 4)]
+    },
+    "rotary_embedding": {"x": (1, 1, 1, 2), "cos": (1, 1), "sin": (1, 1)},
+}
 
 
 def sample_arguments(operator, dtype, quant, rank):
     holds_data = (operator.tensors | operator.tensor_lists) - FIXED_TYPES.keys()
     for name, parameter in operator.signature.parameters.items():
-        shape = (1,) * (1 if name in VECTORS else rank)
-        if operator.build.__name__ in GATES and name != "x":
-            shape = (GATES[operator.build.__name__], 1)
+        shape = SHAPES.get(operator.build.__name__, {}).get(name, (1,) * (1 if name in VECTORS else rank))
         info = kl.TensorInfo(shape, dtype, quant)
         if parameter.default is not parameter.empty:
             return

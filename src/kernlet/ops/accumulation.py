@@ -13,7 +13,7 @@ from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
 from kernlet.ops.indexing import coordinates, positions
-from kernlet.ops.operands import axis_of, choice, real, stored, tensor
+from kernlet.ops.operands import axis_of, choice, real, require_shape, stored, tensor
 from kernlet.ops.registry import operator
 from kernlet.ops.shapes import flip
 
@@ -79,7 +79,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, reduction: str = "none"
     """
     x, indices, updates = tensor(x), tensor(indices), tensor(updates)
     places = coordinates(indices, x.shape)
-    _require_shape(updates, (*indices.shape[:-1], *x.shape[len(places) :]))
+    require_shape("updates", updates, (*indices.shape[:-1], *x.shape[len(places) :]))
     return _scattered(x, places, indices.shape[:-1], updates, reduction)
 
 
@@ -94,12 +94,7 @@ def scatter_elements(
     require(indices.rank == x.rank, message, indices.shape, x.shape, axis)
     for other in set(range(x.rank)) - {axis}:
         require(sizes.less(indices.shape[other], x.shape[other] + 1), message, indices.shape, x.shape, axis)
-    _require_shape(updates, indices.shape)
+    require_shape("updates", updates, indices.shape)
     places = [p.iota(length, other, x.rank) for other, length in enumerate(indices.shape)]
     places[axis] = positions(indices, x.shape[axis])
     return _scattered(x, places, indices.shape, updates, reduction)
-
-
-def _require_shape(updates: Value, shape: Shape) -> None:
-    same = updates.rank == len(shape) and sizes.product(map(sizes.equal, updates.shape, shape))
-    require(same, "got updates of shape {}, expected {}", updates.shape, shape)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from kernlet.core import dtypes as dt
+from kernlet.core import sizes
 from kernlet.core.quant import Quant
 from kernlet.core.sizes import Expr, Size
 from kernlet.graph import primitives as p
@@ -79,6 +80,13 @@ def axes_of(axis: Any, rank: int) -> tuple[int, ...]:
     axes = tuple(axis_of(one, rank) for one in (axis if isinstance(axis, Sequence) else [axis]))
     require(len(set(axes)) == len(axes), "got the axes {}, expected none to repeat", axis)
     return axes
+
+
+def require_shape(name: str, x: Value, shape: Sequence[Size | str]) -> None:
+    """A word in `shape` stands for any size."""
+    fixed = [sizes.equal(a, b) for a, b in zip(x.shape, shape, strict=False) if not isinstance(b, str)]
+    fits = x.rank == len(shape) and sizes.product(fixed)
+    require(fits, "got {} of shape {}, expected {}", name, x.shape, tuple(shape))
 
 
 def quant_operands(quant: Quant, shape: Sequence[Size], dtype: dt.DType) -> tuple[Value, Value]:

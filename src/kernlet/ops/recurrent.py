@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from kernlet.core import dtypes as dt
-from kernlet.core import sizes
 from kernlet.core.sizes import Shape
 from kernlet.graph import primitives as p
 from kernlet.graph.loops import Loop
@@ -15,11 +13,11 @@ from kernlet.graph.value import Value
 from kernlet.ops.activations import Activation, activate
 from kernlet.ops.casts import dynamic_quantize
 from kernlet.ops.indexing import index, take_along_axis
-from kernlet.ops.operands import axes_of, flag, number, tensor
+from kernlet.ops.operands import axes_of, flag, number, require_shape, tensor
 from kernlet.ops.products import linear
 from kernlet.ops.promotion import real_floats
 from kernlet.ops.registry import operator
-from kernlet.ops.shapes import flip, split
+from kernlet.ops.shapes import flip, for_each_batch, split
 
 Functions: TypeAlias = Sequence[Activation | str]
 
@@ -29,15 +27,8 @@ def reverse_sequence(x: Value, lengths: Value, axis: int = 0, batch_axis: int = 
     """Reverses the first `lengths[i]` entries along `axis`, for each position i on `batch_axis`."""
     x = tensor(x)
     axis, batch_axis = axes_of((axis, batch_axis), x.rank)
-    ends, step = _ends(lengths, x.shape, batch_axis), p.iota(x.shape[axis], axis, x.rank)
+    ends, step = for_each_batch("lengths", lengths, x.shape, batch_axis), p.iota(x.shape[axis], axis, x.rank)
     return take_along_axis(x, p.where(step < ends, ends - 1 - step, step), axis)
-
-
-def _ends(lengths: Value, shape: Shape, batch_axis: int) -> Value:
-    lengths, batch = tensor(lengths), shape[batch_axis]
-    fits = lengths.dtype.is_integer and lengths.rank == 1 and sizes.equal(lengths.shape[0], batch)
-    require(fits, "got lengths of {}{}, expected {} integers", lengths.dtype, lengths.shape, batch)
-    return p.reshape(p.cast(lengths, dt.int32), [batch if i == batch_axis else 1 for i in range(len(shape))])
 
 
 class _Layer:
@@ -70,8 +61,7 @@ class _Layer:
         if given is None:
             return p.full(shape, 0, self.x.dtype)
         given = real_floats(given, name)
-        fits = given.rank == len(shape) and sizes.product(map(sizes.equal, given.shape, shape))
-        require(fits, "got {} of shape {}, expected {}", name, given.shape, shape)
+        require_shape(name, given, shape)
         return p.reshape(p.cast(given, self.x.dtype), shape)
 
     def product(self, x: Value, weight: Value) -> Value:
@@ -92,7 +82,11 @@ class _Layer:
     ) -> tuple[Value, ...]:
         """`step` takes the function that sets a next state, the input's part, and the states."""
         count, batch, _ = self.x.shape
-        live = None if lengths is None else p.iota(count, 0, 3) < _ends(lengths, self.x.shape, 1)
+        live = (
+            None
+            if lengths is None
+            else p.iota(count, 0, 3) < for_each_batch("lengths", lengths, self.x.shape, 1)
+        )
 
         def ordered(x: Value) -> Value:
             if not flag("reverse", reverse):

@@ -41,6 +41,14 @@ def sliced(x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Valu
     return moved(result, x, [axis])
 
 
+def for_each_batch(name: str, given: Value, shape: Shape, batch_axis: int) -> Value:
+    """An integer for each position on one axis, as int32s that broadcast to `shape`."""
+    given, batch = tensor(given), shape[batch_axis]
+    fits = given.dtype.is_integer and given.rank == 1 and sizes.equal(given.shape[0], batch)
+    require(fits, "got {} of {}{}, expected {} integers", name, given.dtype, given.shape, batch)
+    return p.reshape(p.cast(given, dt.int32), [batch if i == batch_axis else 1 for i in range(len(shape))])
+
+
 def shape_of(name: str, shape: Any, least: int = 0) -> Shape:
     """A shape argument; a single size stands for one axis."""
     result = tuple(size(name, item) for item in (shape if isinstance(shape, Sequence) else [shape]))
