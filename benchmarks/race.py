@@ -33,8 +33,8 @@ def _serve(connection):
     call = None
     while True:
         request = connection.recv()
-        if request == "time":
-            connection.send(median_seconds(call))
+        if isinstance(request, float):
+            connection.send(median_seconds(call, request))
             continue
         try:
             call = request()
@@ -49,7 +49,8 @@ def _serve(connection):
 
 
 class Race:
-    def __init__(self):
+    def __init__(self, rounds=ROUNDS, seconds=ROUND_SECONDS):
+        self.rounds, self.seconds = rounds, seconds
         self._workers = {}
 
     def _ask(self, library, request):
@@ -80,10 +81,10 @@ class Race:
         if wrong:
             print(f"  ({', '.join(wrong)}: another result than the reference)")
         rounds = {library: [] for library in results}
-        for _ in range(ROUNDS):
+        for _ in range(self.rounds):
             for library, times in rounds.items():
                 time.sleep(SETTLE_SECONDS)
-                times.append(self._ask(library, "time"))
+                times.append(self._ask(library, self.seconds))
         return {library: statistics.median(times) for library, times in rounds.items()}
 
 
