@@ -28,6 +28,7 @@ class Launch(NamedTuple):
     buffers: tuple[tuple[int, int], ...]  # for each of `Kernel.buffers`, a slot and a byte offset in it
     sizes: tuple[int, ...]
     extents: tuple[int, ...] = ()  # the bytes of each buffer, for devices that see only a part of a slot
+    first: int = 0  # the number of its first task, where a GPU has cut a long launch into pieces
 
 
 class Schedule(NamedTuple):

@@ -120,7 +120,8 @@ class _GLSL(Printer):
                 *lines,
                 _MULTIPLY_HIGH,
                 "void main() {",
-                "  int group = int(gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x);",
+                f"  int group = max({self.number(0)} - int(gl_NumWorkGroups.x * gl_NumWorkGroups.y), 0);",
+                "  group += int(gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x);",
                 "  int item = int(gl_LocalInvocationID.x);",
                 f"  if (group >= {self.number(0)}) return;",  # rows of groups may overshoot
                 *self.statements(kernel.body),

@@ -66,9 +66,9 @@ class LaunchList(ABC):
 
 
 def launch_numbers(launch: Launch, regions: Sequence[Region]) -> list[int]:
-    """A kernel's int32 parameters: the count of groups, each buffer's offset in 16 bytes, the sizes."""
+    """A kernel's int32 parameters: the end of its groups, each buffer's offset in 16 bytes, the sizes."""
     offsets = [(regions[slot].offset + offset) // WIDEST_ACCESS for slot, offset in launch.buffers]
-    return [launch.tasks, *offsets, *launch.sizes]
+    return [launch.first + launch.tasks, *offsets, *launch.sizes]
 
 
 def _bytes(array: np.ndarray) -> np.ndarray:

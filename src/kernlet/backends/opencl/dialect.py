@@ -67,7 +67,8 @@ class _OpenCLC(Printer):
         lines = [
             f"__kernel __attribute__((reqd_work_group_size({kernel.group_size}, 1, 1)))",
             f"void {KERNEL_NAME}({', '.join(parameters)}) {{",
-            "  int group = (int)get_group_id(0), item = (int)get_local_id(0);",
+            f"  int group = {self.number(0)} - (int)get_num_groups(0) + (int)get_group_id(0);",
+            "  int item = (int)get_local_id(0);",
         ]
         for n, buffer in enumerate(kernel.buffers):
             pointer = f"__global {self.type(_stored(buffer))}*"

@@ -11,7 +11,7 @@ from kernlet.core import sizes
 from kernlet.core.sizes import Size
 from kernlet.graph.value import Value
 from kernlet.ir.target import Target
-from kernlet.kernels import normalize
+from kernlet.kernels import choices, normalize
 from kernlet.kernels.emitter import Built
 from kernlet.kernels.gpu import budget, dense, depthwise, multiples, tiles
 from kernlet.kernels.gpu.operands import CHANNELS
@@ -53,28 +53,34 @@ def contract_kernels(job: Job, target: Target) -> list[Built]:
     if job.anchor.depthwise:
         return [depthwise.build(job, target)]
     product = dense.Product(job, target, source_pixels)
-    results: dict[tiles.Tile, int] = {}  # of the largest problem that each tile is chosen for
+    largest: dict[tiles.Tile, tiles.Problem] = {}  # that each tile ranks first for
     scales = _SCALES if budget.is_large(target) else _SCALES[1:2]
     for problem in dict.fromkeys(_likely(product, scale) for scale in scales):
-        results[tiles.choose(problem, target)] = problem.images * problem.pixels * problem.vectors
+        largest[tiles.ranked(problem, target)[0]] = problem
+    results = {problem: problem.images * problem.pixels * problem.vectors for problem in largest.values()}
     ladder = sorted(results, key=results.__getitem__)
     count = product.images * product.pixels * product.vectors
     borders = (math.isqrt(results[a] * results[b]) for a, b in itertools.pairwise(ladder))
     reached = [1, *(sizes.less(border, count) for border in borders), 0]
-    variants = [(job, tile, reached[n] - reached[n + 1]) for n, tile in enumerate(ladder)]
+    variants = [(job, problem, reached[n] - reached[n + 1]) for n, problem in enumerate(ladder)]
     if len(variants) > 1:
         aligned, whole_steps = multiples.assuming(job, job.anchor.x_shape[-1], product.step_elements)
         aligned, whole_vectors = multiples.assuming(aligned, aligned.shape[-1], CHANNELS)
-        _, tile, is_largest = variants.pop()
+        _, problem, is_largest = variants.pop()
         is_aligned = whole_steps * whole_vectors
-        variants += [(aligned, tile, is_largest * is_aligned), (job, tile, is_largest * (1 - is_aligned))]
-    return [
-        (StagedNest if tile.staged_steps else dense.Nest)(
-            dense.Product(job, target, source_pixels), tile, target
-        ).build(on)
-        for job, tile, on in variants
-        if on != 0
-    ]
+        variants += [
+            (aligned, problem, is_largest * is_aligned),
+            (job, problem, is_largest * (1 - is_aligned)),
+        ]
+
+    def variant(job: Job, problem: tiles.Problem, on: Size) -> list[Built]:
+        def build(tile: tiles.Tile) -> list[Built]:
+            nest = StagedNest if tile.staged_steps else dense.Nest
+            return [nest(dense.Product(job, target, source_pixels), tile, target).build(on)]
+
+        return choices.best(job, problem, tiles.ranked(problem, target), build)
+
+    return [built for job, problem, on in variants if on != 0 for built in variant(job, problem, on)]
 
 
 def _likely(product: dense.Product, scale: int) -> tiles.Problem:

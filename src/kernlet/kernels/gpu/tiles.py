@@ -74,8 +74,8 @@ class Tile(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def choose(problem: Problem, target: Target) -> Tile:
-    return min(candidates(problem, target), key=lambda tile: cycles(problem, tile, target))
+def ranked(problem: Problem, target: Target) -> list[Tile]:
+    return sorted(candidates(problem, target), key=lambda tile: cycles(problem, tile, target))
 
 
 def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
