@@ -11,7 +11,7 @@ from typing import Any
 from kernlet.backends.device import Device
 from kernlet.core.errors import DeviceError, ValidationError
 
-KINDS = ("cpu", "opencl", "gles")
+KINDS = ("cpu", "opencl", "gles", "cuda")
 
 _found: dict[str, list[Device]] = {}
 _lock = threading.Lock()
@@ -40,16 +40,18 @@ def devices() -> list[Device]:
 
 
 def device(spec: Any = "cpu") -> Device:
-    """The best device of a kind ("opencl"), a numbered one ("opencl:1"), or one over a pyopencl queue."""
+    """The best device of a kind ("opencl"), a numbered one ("opencl:1"), or one over a queue or stream."""
     if isinstance(spec, Device):
         return spec
     if "pyopencl" in sys.modules and isinstance(spec, sys.modules["pyopencl"].CommandQueue):
         return _backend("opencl").adopt(spec)
+    if hasattr(spec, "__cuda_stream__"):
+        return _backend("cuda").adopt(spec, _of_kind("cuda"))
     kind, colon, position = spec.partition(":") if isinstance(spec, str) else (None, "", "")
     if kind not in KINDS or (colon and not position.isdecimal()):
         raise ValidationError(
             f"got the device {spec!r}, expected one of {', '.join(KINDS)}, perhaps with a number "
-            "as in 'opencl:1', or a pyopencl queue"
+            "as in 'opencl:1', a pyopencl queue or a CUDA stream"
         )
     found = _of_kind(kind)
     if int(position or 0) >= len(found):

@@ -32,8 +32,9 @@ instruction have the same lanes, and the same type unless noted.
 | loop | start, stop, step | | runs `body`; the Instr is the counter; the step is positive |
 | if | a scalar bool | | runs `body`, else `orelse` |
 | barrier | | | all work-items of the group, and their shared memory |
+| await_earlier | | | all earlier launches. Only from `rewrites.overlap` |
 
-The ops of `intrinsics` appear too, where the Target lists them.
+The ops of `intrinsics` and `warps` appear too, where the Target lists them.
 """
 
 from __future__ import annotations
@@ -59,6 +60,8 @@ class Buffer:
     length: int = 0  # of shared and private buffers
     allocation: int = 0  # global buffers have the same number exactly if a launch gives them one slot
     written: bool = False
+    is_constant: bool = False  # no kernel ever writes it
+    is_transient: bool = False  # one of `warps`, which each of its expansions may use again
 
 
 class Access(NamedTuple):

@@ -45,6 +45,7 @@ class Emitter(Builder):
         key = storage, elements.memory_type(dtype)
         if key not in self._buffers:
             self._buffers[key] = self.buffer(key[1], self._slots.setdefault(storage.slot, len(self._slots)))
+            self._buffers[key].is_constant = storage.contents is not None
         return self._buffers[key]
 
     def redirect(self, storage: Storage, dtype: dt.DType, to: Storage, offset: Instr) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from kernlet.core import dtypes as dt
 from kernlet.ir.nodes import Instr, Kernel
-from kernlet.ir.rewrites.replay import LOADS, STORES, walk
+from kernlet.ir.rewrites.replay import LOADS, STATEMENTS, STORES, walk
 
 _OPERATORS = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "shl": "<<", "shr": ">>"},
@@ -31,7 +31,7 @@ _ON_ANY = {
 _ON_BOOLS = {"and": "{0} && {1}", "or": "{0} || {1}", "xor": "{0} != {1}", "not": "!{0}"}
 _ON_FLOATS = {"min": "{0} < {1} ? {0} : {1}", "max": "{0} > {1} ? {0} : {1}"}  # the built-ins differ on NaN
 _SUFFIXES = {dt.uint32: "u", dt.int64: "L", dt.uint64: "UL", dt.float32: "f"}
-_EFFECTS = STORES | {"set", "loop", "if", "barrier"}
+_EFFECTS = STORES | {"set", "loop", "if", "barrier"} | STATEMENTS
 COMPONENTS = "xyzw"
 
 
@@ -130,6 +130,8 @@ class Printer(ABC):
                 yield "{}{} = {};".format(indent, *map(self.name, instr.args))
             elif instr.op == "barrier":
                 yield indent + self.barrier
+            elif instr.op in STATEMENTS:
+                yield f"{indent}{self.expression(instr)};"
             elif instr.op == "loop":
                 i, (start, stop, step) = self._new_name(instr), map(self.name, instr.args)
                 yield f"{indent}for (int {i} = {start}; {i} < {stop}; {i} += {step}) {{"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import NamedTuple
 
 import pyopencl
+
+from kernlet.backends.gpu import ptx
 
 _BASE = """\
 #pragma OPENCL FP_CONTRACT OFF
@@ -25,11 +26,6 @@ _BASE_INTRINSICS = {
     "add_saturating": "add_sat({0}, {1})",
     "subtract_saturating": "sub_sat({0}, {1})",
 }
-_NVIDIA = """\
-uint shift_pair(uint low, uint high, uint count) {
-asm("shf.r.wrap.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(count)); return low;
-}
-"""
 # The standard leaves the error of the native functions to the vendor.
 _NVIDIA_INTRINSICS = {
     "shift_pair": "shift_pair({0}, {1}, {2})",
@@ -60,13 +56,12 @@ def features(device: pyopencl.Device, use_extensions: bool) -> Features:
                 prelude += f"int {name}(int total, int a, int b) {{\n{body}\n}}\n"
                 intrinsics[name] = name + "({0}, {1}, {2})"
     if _nvidia_generation(device, extensions) >= (3, 5):
-        prelude += _NVIDIA
+        prelude += ptx.SHIFT_PAIR
         intrinsics |= _NVIDIA_INTRINSICS
-    templates = {}
+    templates: dict[tuple[str, str], str] = {}
     if _nvidia_generation(device, all_extensions) >= (9, 0):
-        for op, dtype in itertools.product(("min", "max"), ("int32", "uint32")):
-            prelude += _selection(op, dtype)
-            templates[op, dtype] = f"{op}_{dtype}({{0}}, {{1}})"
+        functions, templates = ptx.selections()
+        prelude += functions
     config, flags = device.single_fp_config, pyopencl.device_fp_config
     options = "-cl-fp32-correctly-rounded-divide-sqrt" if config & flags.CORRECTLY_ROUNDED_DIVIDE_SQRT else ""
     return Features(
@@ -80,20 +75,11 @@ def _nvidia_generation(device: pyopencl.Device, extensions: set[str]) -> tuple[i
     return device.compute_capability_major_nv, device.compute_capability_minor_nv
 
 
-def _selection(op: str, dtype: str) -> str:
-    """NVIDIA's assembler loses a sign when it joins max(max(-a, -b), -c) into one instruction."""
-    name, kind = ("int", "s32") if dtype == "int32" else ("uint", "u32")
-    code = f"{{.reg .pred p; setp.{'lt' if op == 'min' else 'gt'}.{kind} p, %1, %2; selp.b32 %0, %1, %2, p;}}"
-    body = f'{name} c; asm("{code}" : "=r"(c) : "r"(a), "r"(b)); return c;'
-    return f"{name} {op}_{dtype}({name} a, {name} b) {{\n{body}\n}}\n"
-
-
 def _dot(device: pyopencl.Device, extensions: set[str], left: str, right: str) -> str | None:
     """The body of a 4-way dot product of signed ("s") or unsigned ("u") bytes."""
     a, b = f"as_{_BYTES[left][1]}(a)", f"as_{_BYTES[right][1]}(b)"
     if _nvidia_generation(device, extensions) >= (6, 1):
-        instruction = f"dp4a.{left}32.{right}32 %0, %1, %2, %0;"
-        return f'asm("{instruction}" : "+r"(total) : "r"(a), "r"(b)); return total;'
+        return ptx.byte_dot(left, right)
     if "cl_khr_integer_dot_product" in extensions:
         # A device may list the extension and yet hide its functions from OpenCL C 1.2.
         function = f"dot_4x8packed_{left}{right}_{'uint' if left == right == 'u' else 'int'}"

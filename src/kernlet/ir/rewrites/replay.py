@@ -14,8 +14,11 @@ from kernlet.ir.target import Target
 
 LOADS = frozenset({"load", "load_words"})
 STORES = frozenset({"store", "store_words", "store_bits"})
+STATEMENTS = frozenset({"copy", "commit_copies", "await_copies", "await_earlier"})  # without a value
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
-_ORDERED = LOADS | STORES | {"var", "get", "set", "barrier", "prefetch"}
+ORDERED = (
+    LOADS | STORES | STATEMENTS | {"var", "get", "set", "barrier", "prefetch", "exchange", "warp_matrix"}
+)
 _BINARY = COMPARISONS | {"add", "sub", "mul", "div", "rem", "and", "or", "xor", "shl", "shr", "min", "max"}
 
 
@@ -56,7 +59,7 @@ class Rewrite(ABC):
         """The same operation on other arguments, simplified if they allow it."""
         b, op = self.b, instr.op
         dtype, lanes = dtype or instr.dtype, lanes or instr.lanes
-        if op in _ORDERED:
+        if op in ORDERED:
             return b.emit(op, dtype, lanes, args, instr.attr)
         if op in _BINARY and not args[0].dtype.is_float:
             return b.binary(op, *args)

@@ -1,7 +1,8 @@
 """Splits vectors into scalars, which is how a GPU computes.
 
 Only wide memory accesses stay: up to four uint32 words, aligned to their whole size, with the shuffles that
-join and split them. A load keeps at most one scalar mask, and a masked store becomes an `if`.
+join and split them, and the results of `warp_matrix`. A load keeps at most one scalar mask, and a masked
+store becomes an `if`.
 """
 
 from __future__ import annotations
@@ -62,6 +63,9 @@ class SplitVectors(Rewrite):
             case "pack":
                 words = self._pack(*scalars)
                 return _lanes([words[lane].cast(dt.int32) for lane in range(words.lanes)])
+            case "warp_matrix":
+                joined = [scalar for vector in scalars for scalar in vector]
+                return unpack(self.copy(instr, *joined, dtype=dt.uint32), instr.dtype)
             case "load":
                 return _lanes(self._load(instr, *scalars))
             case "store":

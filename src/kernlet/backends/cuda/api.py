@@ -1,0 +1,62 @@
+"""The driver, through NVIDIA's bindings, and the context that its calls need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from kernlet.backends.gpu.device import DriverLock
+from kernlet.backends.gpu.library import release_with
+from kernlet.core.errors import DeviceError
+
+ADVICE = "install your GPU's driver from NVIDIA, version 580 or later"
+EXTRA_ADVICE = 'install the extra, with pip install "kernlet[cuda]"'
+
+try:
+    from cuda.bindings import driver as cu
+except ImportError as error:
+    raise DeviceError(f"CUDA's Python packages are missing ({error}): {EXTRA_ADVICE}") from error
+
+
+def check(results: tuple[Any, ...], doing: str) -> Any:
+    """What a call gives besides its status, if anything."""
+    if results[0]:
+        raise DeviceError(f"CUDA failed to {doing}: {results[0].name}")
+    return results[-1]
+
+
+class Context(DriverLock):
+    """Makes a GPU's primary context, which other libraries use too, current while the lock is held."""
+
+    def __init__(self, gpu: Any) -> None:
+        super().__init__()
+        self.gpu = gpu
+
+    @cached_property
+    def _handle(self) -> Any:
+        """Made on first use, since it takes hundreds of megabytes."""
+        return check(cu.cuDevicePrimaryCtxRetain(self.gpu), "open the GPU")
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        try:
+            check(cu.cuCtxPushCurrent(self._handle), "open the GPU")
+        except BaseException:
+            super().__exit__()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        cu.cuCtxPopCurrent()
+        super().__exit__()
+
+    def release_with(self, owner: object, release: Callable[..., object], *args: Any) -> None:
+        """The release takes no lock: the collector may run it in a thread that holds any other."""
+        release_with(owner, self._within, release, *args)
+
+    def _within(self, function: Callable[..., object], *args: Any) -> None:
+        cu.cuCtxPushCurrent(self._handle)
+        try:
+            function(*args)
+        finally:
+            cu.cuCtxPopCurrent()

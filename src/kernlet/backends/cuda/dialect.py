@@ -1,0 +1,105 @@
+"""CUDA C++, as NVRTC takes it without any header."""
+
+from __future__ import annotations
+
+from kernlet.backends.cuda.features import Features
+from kernlet.backends.cuda.modules import KERNEL_NAME, SHARED_NOTE
+from kernlet.backends.gpu.pointers import REWRITES, PointerPrinter
+from kernlet.core import dtypes as dt
+from kernlet.ir.builder import number
+from kernlet.ir.nodes import Buffer, Instr, Kernel
+from kernlet.ir.rewrites import overlap
+from kernlet.ir.rewrites.replay import lower
+from kernlet.ir.target import Target
+from kernlet.ir.warps import matrix_name
+
+_TYPES = {
+    **{dt.int8: "signed char", dt.int16: "short", dt.int32: "int", dt.int64: "int64"},
+    **{dt.uint8: "uchar", dt.uint16: "ushort", dt.uint32: "uint", dt.uint64: "uint64"},
+    **{dt.bool_: "bool", dt.float32: "float", dt.float64: "double"},
+}
+_TEMPLATES = {
+    **{"min": "{0} < {1} ? {0} : {1}", "max": "{0} > {1} ? {0} : {1}"},
+    **{"abs": "fabs({0})", "rint": "rint({0})", "fma": "fma({0}, {1}, {2})"},
+    "commit_copies": 'asm volatile("cp.async.commit_group;" ::: "memory")',
+    "await_copies": 'asm volatile("cp.async.wait_group {0};" ::: "memory")',
+    "await_earlier": 'asm volatile("griddepcontrol.wait;" ::: "memory")',
+}
+_START_NEXT = '  asm volatile("griddepcontrol.launch_dependents;");'
+_SHARED_ALIGNMENT = 128
+
+
+def generate(kernel: Kernel, target: Target, features: Features) -> str:
+    kernel = lower(kernel, target, REWRITES)
+    return _CudaC(overlap.with_wait(kernel, target) if features.overlaps else kernel, features).source()
+
+
+class _CudaC(PointerPrinter):
+    types = _TYPES
+    barrier = "__syncthreads();"
+
+    def __init__(self, kernel: Kernel, features: Features) -> None:
+        super().__init__(kernel, {**_TEMPLATES, **features.intrinsics}, features.templates)
+        self._features = features
+
+    def source(self) -> str:
+        """Shared memory is sized by the launch, since only then can there be more than 48 KiB."""
+        kernel, shared_bytes = self.kernel, 0
+        parameters = [f"{self.type(self.stored(one))}* {self.buffers[one]}" for one in kernel.buffers]
+        parameters += ["int first", *(f"int n{n}" for n in range(len(kernel.sizes)))]
+        lines = [
+            f'extern "C" __global__ void __launch_bounds__({kernel.group_size})',
+            f"{KERNEL_NAME}({', '.join(parameters)}) {{",
+            f"  extern __shared__ __align__({_SHARED_ALIGNMENT}) uchar shared[];",
+            "  int group = first + blockIdx.x, item = threadIdx.x;",
+            f"  __builtin_assume(item < {kernel.group_size});",
+            *[_START_NEXT] * self._features.overlaps,
+        ]
+        for array in kernel.arrays:
+            element, name = self.type(self.stored(array)), self.buffers[array]
+            if array.space == "private":
+                lines.append(f"  __align__(16) {element} {name}[{max(array.length, 1)}];")
+                continue
+            shared_bytes += -shared_bytes % _SHARED_ALIGNMENT
+            lines.append(f"  {element}* {name} = ({element}*)(shared + {shared_bytes});")
+            shared_bytes += array.length * array.dtype.size
+        return "\n".join([f"{SHARED_NOTE}{shared_bytes}", *lines, *self.statements(kernel.body), "}\n"])
+
+    def expression(self, instr: Instr) -> str:
+        args = [self.name(arg) for arg in instr.args]
+        if instr.op == "warp_matrix":
+            return f"{matrix_name(*instr.attr)}({', '.join(args)})"
+        if instr.op == "copy":
+            source, shared = (self.buffers[access.buffer] for access in instr.attr)
+            return self.template(instr).format(f"{source} + {args[0]}", f"{shared} + {args[1]}", args[2])
+        return self._rounded_pair(instr) or super().expression(instr)
+
+    def _rounded_pair(self, instr: Instr) -> str | None:
+        """One instruction for a word of two halves, which NVRTC would round apart and then join."""
+        if instr.op != "or" or instr.args[1].op != "shl" or not self._features.rounds_pairs:
+            return None
+        low, (high, shift) = instr.args[0], instr.args[1].args
+        if (
+            low.op != high.op
+            or low.op not in ("round_to_float16", "round_to_bfloat16")
+            or number(shift) != 16
+        ):
+            return None
+        return f"{low.op}({self.name(low.args[0])}, {self.name(high.args[0])})"
+
+    def pointer(self, buffer: Buffer, pointee: str) -> str:
+        return f"{pointee}*"
+
+    def bitcast(self, text: str, source: dt.DType, dtype: dt.DType) -> str:
+        return f"bitcast<{self.type(dtype)}, {self.type(source)}>({text})"
+
+    def join(self, parts: list[str], lanes: int) -> str:
+        return f"make_{self.words(lanes)}({', '.join(parts)})"
+
+    def number(self, position: int) -> str:
+        return f"n{position - 1 - len(self.kernel.buffers)}"
+
+    def _constant(self, value: object, dtype: dt.DType, lanes: int = 1) -> str:
+        """A long has 32 bits on Windows."""
+        text = super()._constant(value, dtype, lanes)
+        return f"(({self.type(dtype)}){text})" if dtype.is_integer and dtype.size == 8 else text
