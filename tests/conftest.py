@@ -74,7 +74,7 @@ def compilations(device, empty_cache, monkeypatch):
 
 @pytest.fixture
 def no_drivers(tmp_path):
-    """Environment variables under which a new process finds no OpenCL or EGL driver."""
+    """Environment variables under which a new process finds no OpenCL or EGL driver, and no CUDA device."""
     nowhere = str(tmp_path)
     egl = {"__EGL_VENDOR_LIBRARY_DIRS": nowhere, "__EGL_VENDOR_LIBRARY_FILENAMES": ""}
-    return {"OCL_ICD_VENDORS": nowhere, "OCL_ICD_FILENAMES": "", **egl}
+    return {"OCL_ICD_VENDORS": nowhere, "OCL_ICD_FILENAMES": "", "CUDA_VISIBLE_DEVICES": "", **egl}

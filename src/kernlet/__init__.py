@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kernlet.api.dlpack import from_dlpack
 from kernlet.api.load import load
 from kernlet.api.program import Program
 from kernlet.api.tensor import Tensor, tensor
@@ -25,6 +26,7 @@ __all__ = [
     "ValidationError",
     "device",
     "devices",
+    "from_dlpack",
     "load",
     "tensor",
 ]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernlet.api.program import Program, Shortcuts, note_shortcut, remember, usable_shortcut
-from kernlet.api.tensor import Tensor, as_array
+from kernlet.api.tensor import Tensor, as_operand
 from kernlet.api.traced import Traced, as_value, trace
 from kernlet.backends import registry
 from kernlet.backends.device import Device
@@ -91,6 +91,8 @@ class _Call:
 
     def __init__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.operator = operator
+        kwargs = dict(kwargs)
+        self._device = kwargs.pop("device", None)
         try:
             self.bound = operator.signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -140,7 +142,7 @@ class _Call:
         )
 
     def _take(self, name: str, argument: Any) -> int:
-        self.tensors.append(argument if isinstance(argument, Tensor | Traced) else as_array(argument))
+        self.tensors.append(argument if isinstance(argument, Traced) else as_operand(argument, self._device))
         self.owners.append(name)
         return len(self.tensors) - 1
 
@@ -227,7 +229,6 @@ class _Dispatcher:
         return result
 
     def _parse(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> _Call:
-        kwargs = {name: argument for name, argument in kwargs.items() if name != "device"}
         call = _Call(self.operator, args, kwargs)
         takes_quant = "quant" in self.operator.signature.parameters
         if (

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kernlet.api import results
-from kernlet.api.tensor import Tensor, as_array
+from kernlet.api.tensor import Tensor, as_operand
 from kernlet.backends.device import Device
 from kernlet.core.errors import ValidationError
 from kernlet.core.info import TensorInfo
@@ -120,7 +120,7 @@ class Program:
         args = [
             arg
             if isinstance(arg, Tensor) or (type(arg) is np.ndarray and arg.dtype.isnative)
-            else as_array(arg)
+            else as_operand(arg, self.device)
             for arg in args
         ]
         bound = self.bind(args)
@@ -218,7 +218,8 @@ def _overlap(a: Any, b: Any) -> bool:
     first, second = _host_array(a), _host_array(b)
     if first is not None or second is not None:
         return first is not None and second is not None and np.may_share_memory(first, second)
-    return a.memory is b.memory and a.span[0] < b.span[1] and b.span[0] < a.span[1]
+    is_one_range = a.device.locate(a.memory)[0] == b.device.locate(b.memory)[0]
+    return is_one_range and a.span[0] < b.span[1] and b.span[0] < a.span[1]
 
 
 def _same_memory(a: Any, b: Any) -> bool:

@@ -14,7 +14,7 @@ from kernlet.api import results
 from kernlet.api.arithmetic import Arithmetic
 from kernlet.backends import registry
 from kernlet.backends.device import Device, Region
-from kernlet.core.errors import ValidationError
+from kernlet.core.errors import UnsupportedError, ValidationError
 from kernlet.core.info import TensorInfo
 from kernlet.core.quant import Quant
 
@@ -94,10 +94,11 @@ class Tensor(Arithmetic):
 
     @property
     def span(self) -> tuple[int, int]:
-        """The bytes of its memory that it lies between."""
+        """The bytes that it lies between, in the range that `Device.locate` gives for its memory."""
         reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         first = self.offset + sum(reach for reach in reaches if reach < 0)
-        return first * self.dtype.itemsize, (first + sum(map(abs, reaches)) + 1) * self.dtype.itemsize
+        start = self.device.locate(self.memory)[1] + first * self.dtype.itemsize
+        return start, start + (sum(map(abs, reaches)) + 1) * self.dtype.itemsize
 
     def numpy(self) -> np.ndarray:
         """A copy of the stored numbers. It waits for the device."""
@@ -112,6 +113,18 @@ class Tensor(Arithmetic):
         if copy is False:
             raise ValidationError("got copy=False, expected to copy a Tensor into a NumPy array")
         return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        from kernlet.api import dlpack
+
+        return dlpack.capsule(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        from kernlet.api import dlpack
+
+        return dlpack.device_of(self)
 
     def dense_copy(self) -> Tensor:
         result = Tensor(self.device, self.shape, self.dtype, self.quant)
@@ -191,9 +204,25 @@ def as_array(data: Any) -> np.ndarray:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def as_operand(data: Any, device: Any = None) -> Any:
+    """A Tensor or an array. Another library's is not copied, and on a GPU becomes a Tensor for `device`."""
+    if isinstance(data, Tensor):
+        return data
+    if isinstance(data, np.ndarray | np.generic) or not hasattr(data, "__dlpack__"):
+        return as_array(data)
+    from kernlet.api import dlpack
+
+    if data.__dlpack_device__()[0] == dlpack.CUDA:
+        return dlpack.view_of(data, device)[0]
+    try:
+        return dlpack.view_of(data)[0].operand
+    except (ValidationError, UnsupportedError):  # its library may still be able to copy it
+        return as_array(data)
+
+
 def tensor(data: Any, device: Any = None, quant: Quant | None = None) -> Tensor:
     """Copies an array to a device, by default the CPU. With `quant`, the array holds the stored integers."""
-    if isinstance(data, Tensor):
+    if isinstance(data := as_operand(data), Tensor):
         device, quant = device or data.device, quant or data.quant
     array = np.asarray(as_array(data), order="C")
     info = TensorInfo(array.shape, array.dtype, quant)

@@ -122,6 +122,10 @@ class Device(ABC):
     def check_allocation(self, nbytes: int) -> None:  # noqa: B027
         """Raises UnsupportedError if the device has a limit on one allocation, and this is beyond it."""
 
+    def locate(self, memory: Any) -> tuple[object, int]:
+        """A range of addresses, and where the memory starts in it. Only memory of one range can overlap."""
+        return id(memory), 0
+
     def default_threads(self) -> int:
         return 1
 

@@ -42,7 +42,8 @@ uint bits; asm("cvt.rn.{kind}x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(l
 }}
 """
 _MATRIX = """\
-uint4 {name}({total} c0, {total} c1, {total} c2, {total} c3, int a0, int a1, int a2, int a3, int b0, int b1) {{
+uint4 {name}({total} c0, {total} c1, {total} c2, {total} c3,
+  int a0, int a1, int a2, int a3, int b0, int b1) {{
 asm volatile("mma.sync.aligned.{form} {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
   : "+{held}"(c0), "+{held}"(c1), "+{held}"(c2), "+{held}"(c3)
   : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
