@@ -4,6 +4,7 @@ import operator
 
 import numpy as np
 import pytest
+from differential.machines import machine
 from ir_harness import evaluate
 
 from kernlet.core import dtypes as dt
@@ -233,3 +234,16 @@ def test_dots(any_device):
         expected = (total + products.reshape(COUNT, -1).sum(axis=1)).astype(np.int32)
         cases[intrinsics.dot_name(*types)] = (lambda *a, types=types: intrinsics.dot(*a, *types), expected)
     check(any_device, cases, [total, x, y], lanes=4)
+
+
+def test_pair_sums_and_their_expansion():
+    x, y = np.random.default_rng(0).integers(0, 256, (2, 4 * COUNT), np.uint8)
+    y = y.view(np.int8) >> 1
+    expected = (x.astype(np.int16) * y).reshape(-1, 2).sum(axis=1, dtype=np.int16).view(np.int32)
+    for kind in ("host", "portable"):
+        check(
+            machine(kind),
+            {"sums": (intrinsics.pair_sums, expected)},
+            [x.view(np.int32), y.view(np.int32)],
+            lanes=4,
+        )

@@ -46,6 +46,8 @@ class Machine(CpuDevice):
     def __init__(self, name):
         super().__init__()
         changes, self._byte_dot = MACHINES[name]
+        if self._byte_dot:
+            changes = {"intrinsics": self.target.intrinsics - {"pair_sums"}, **changes}
         self.target = replace(self.target, **changes)
 
     def allocate(self, nbytes):

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from kernlet.compiler.lower import skeletons
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.strided import Strided
 from kernlet.graph import fold
 from kernlet.graph import primitives as p
+from kernlet.graph.tracing import is_shared
 from kernlet.graph.value import VIEWS, Value
 from kernlet.ir.intrinsics import dot_name
 from kernlet.ir.target import Target
@@ -134,17 +136,40 @@ def _bytes_and_zero(operand: Value) -> tuple[Value, Value] | None:
     return viewed.replay(inner.replay(stored)), p.cast(p.reshape(zero, ()), dt.int32)
 
 
+def _with_other_sign(stored: Value) -> Value:
+    """Signed bytes plus 128, or unsigned ones less that."""
+    return p.cast(stored, dt.uint8) ^ 128 if stored.dtype.is_signed else p.cast(stored, dt.int8) ^ -128
+
+
 def _as_bytes(stored: Value, zero: Value, dtype: dt.DType) -> tuple[Value, Value]:
     """The same differences, stored signed or unsigned."""
     if stored.dtype is dtype:
         return stored, zero
-    return p.cast(stored, dtype) ^ (-128 if dtype.is_signed else 128), zero + (
-        -128 if dtype.is_signed else 128
-    )
+    return _with_other_sign(stored), zero + (-128 if dtype.is_signed else 128)
+
+
+def to_unsigned(target: Target) -> Callable[[Value], Value | None]:
+    """Keeps bytes between layers unsigned, as x86 multiplies them. A ReLU's zero point is then 0."""
+
+    def rule(node: Value) -> Value | None:
+        if node.attrs.get("function") != "dequantize" or node.is_constant:
+            return None
+        stored, scale, zero = node.inputs
+        viewed = Viewed.of(stored)
+        if stored.dtype is not dt.int8 or viewed.function != "quantize":
+            return None
+        if any(map(is_shared, [viewed.source, *viewed.views])):
+            return None
+        x, old_scale, old_zero = viewed.source.inputs
+        unsigned = p.quantize(x, old_scale, _with_other_sign(old_zero))
+        return p.dequantize(viewed.replay(unsigned), scale, _with_other_sign(zero))
+
+    takes_signed = target.work_groups or dot_name(dt.int8, dt.int8) in target.intrinsics
+    return (lambda node: None) if takes_signed else rule
 
 
 def to_native_dots(target: Target) -> Callable[[Value], Value | None]:
-    """Bytes where the target has a dot product for them, else 16-bit pairs, which never saturate."""
+    """Bytes where the target multiplies them exactly, else 16-bit pairs, which never saturate."""
     byte_types = [
         pair for pair in ((dt.int8, dt.int8), (dt.uint8, dt.int8)) if dot_name(*pair) in target.intrinsics
     ]
@@ -159,10 +184,14 @@ def to_native_dots(target: Target) -> Callable[[Value], Value | None]:
         if (parts := _bytes_and_zero(x)) is None:
             return _contract(node, p.cast(x, dt.int16), w)
         (x, zero), weights = parts, _signed_bytes(node) if byte_types else None
+        if not target.work_groups and (weights is None or weights[1] is not None):
+            widened = _contract(node, p.cast(x, dt.int16), w, p.cast(zero, dt.int16))
+            weights = (w, None) if skeletons(target).prefers_bytes(widened, target) else weights
         if weights is None:
             x, w_zero = p.cast(x, dt.int16), None
         else:
-            x, zero = _as_bytes(x, zero, x.dtype if (x.dtype, dt.int8) in byte_types else byte_types[0][0])
+            x_types = [left for left, _ in byte_types] or [dt.uint8]
+            x, zero = _as_bytes(x, zero, x.dtype if x.dtype in x_types else x_types[0])
             w, w_zero = weights
         # The zero point comes out of the sum; padding holds it, and so counts for nothing.
         sums = _per_result(p.reduce("sum", p.cast(w, dt.int32), range(w.rank - 4, w.rank - 1)))

@@ -41,6 +41,7 @@ Rule = Callable[[Value], Value | None]
 def passes(target: Target) -> dict[str, Rule]:
     """Rewrites that change speed, and results only by rounding. They run in this order."""
     return {
+        "unsigned": integers.to_unsigned(target),
         "narrowing": narrowing.move_through,
         "margins": margins.merge_padding,
         "integer contractions": integers.to_integer_contraction,

@@ -276,7 +276,7 @@ def contract(
     not mix. Padding reads as the scalar `fill`, or 0. Integers narrower than 32 bits sum exactly in int32,
     and halves, which only `compiler.precision` brings here, in float32.
     """
-    assert x.rank + 1 == w.rank and x.dtype.size == w.dtype.size
+    assert x.rank + 1 == w.rank and (x.dtype.size == w.dtype.size or w.dtype is dt.int16)
     attrs = {"depthwise": depthwise, **_geometry(strides, dilations, padding)}
     counts = _window_counts(x.shape[-3:-1], w.shape[-4:-2], attrs)
     shape = (*broadcast_shape(x.shape[:-3], w.shape[:-4]), *counts, w.shape[-1])

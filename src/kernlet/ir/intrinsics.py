@@ -45,6 +45,16 @@ def dot(total: Instr, left: Instr, right: Instr, left_type: dt.DType, right_type
     return total
 
 
+def pair_sums(left: Instr, right: Instr) -> Instr:
+    """Of words of uint8 and of int8, a word of two int16: the sums of neighbouring products, if they fit."""
+    left, right = right.builder.unify(left, right)
+    if (native := _native("pair_sums", dt.int32, left, right)) is not None:
+        return native
+    zero = right.builder.const(0, dt.int32, right.lanes)
+    low, high = (dot(zero, left & mask, right, dt.uint8, dt.int8) for mask in (0xFFFF, -0x10000))
+    return low & 0xFFFF | high << 16
+
+
 def multiply_add_int16(total: Instr, left: Instr, right: Instr) -> Instr:
     """Adds to each int32 lane the product of two int16."""
     left, right = total.builder.unify(left, right, lanes=total.lanes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernlet.core import dtypes as dt
@@ -18,6 +19,7 @@ class Words(NamedTuple):
     x_type: dt.DType
     w_type: dt.DType
     size: int = 4  # bytes that narrow elements fill: 2 for widening instructions, 8 for those on 2x2 matrices
+    summed: int = 0  # words of bytes whose products are first added in 16 bits, as the weights must allow
 
     @staticmethod
     def on(target: Target, x_type: dt.DType, w_type: dt.DType) -> Words:
@@ -50,6 +52,19 @@ class Words(NamedTuple):
             return intrinsics.multiply_add_int16(total, x, w)
         product = intrinsics.matrix if self.rows > 1 else intrinsics.dot
         return product(total, x, w, self.x_type, self.w_type)
+
+    def add_products(self, total: Instr, xs: Sequence[Instr], ws: Sequence[Instr]) -> Instr:
+        """`multiply_add` for one word, or for up to `summed`."""
+        if not self.summed:
+            return self.multiply_add(total, *xs, *ws)
+        first, *others = (retyped(sums, dt.int16) for sums in map(intrinsics.pair_sums, xs, ws))
+        pairs, ones = retyped(sum(others, first), dt.int32), total.builder.const(0x10001, dt.int32)
+        return intrinsics.dot(total, pairs, ones, dt.int16, dt.int16)
+
+
+def retyped(x: Instr, dtype: dt.DType) -> Instr:
+    """The same bits in wider or narrower lanes. Only on a CPU."""
+    return x.builder.pure("bitcast", dtype, x.lanes * x.dtype.size // dtype.size, (x,))
 
 
 def split_axis(x: Value, axis: int, inner: Size) -> Value:

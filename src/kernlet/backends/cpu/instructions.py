@@ -39,6 +39,8 @@ def _x86_intrinsics(features: Collection[str]) -> dict[str, Callable[..., Typed]
     if "vnni" in features:
         table["dot_uint8_int8"] = _by_register(partial(_x86_dot, "avx512.vpdpbusd", "i8", 4))
         table["dot_int16_int16"] = _by_register(partial(_x86_dot, "avx512.vpdpwssd", "i16", 2))
+    elif "sse4" in features:
+        table["pair_sums"] = _by_register(_x86_pair_sums)
     if "avx512bf16" in features:
         table["dot_bfloat16_bfloat16"] = _by_register(partial(_x86_dot, "avx512bf16.dpbf16ps", "bfloat", 2))
         table["round_operand_bfloat16"] = _x86_to_bfloat16
@@ -115,6 +117,13 @@ def _x86_pair_dot(out: Printer, total: Typed, a: Typed, b: Typed) -> Typed:
     name = _x86_name(total, "sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512")
     pairs = out.call(total.type, name, *[out.bitcast(x, "i16", 2 * x.type.lanes) for x in (a, b)])
     return out.assign(total.type, f"add {total}, {pairs.name}")
+
+
+def _x86_pair_sums(out: Printer, a: Typed, b: Typed) -> Typed:
+    name = _x86_name(a, "ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512")
+    result = a.type._replace(element="i16", lanes=2 * a.type.lanes)
+    sums = out.call(result, name, *[out.bitcast(x, "i8", 4 * x.type.lanes) for x in (a, b)])
+    return out.bitcast(sums, "i32", a.type.lanes)
 
 
 def _x86_dot(name: str, element: str, depth: int, out: Printer, total: Typed, a: Typed, b: Typed) -> Typed:

@@ -20,14 +20,26 @@ def pack_weights(node: Value, target: Target) -> tuple[Value, Any]:
         return depthwise.pack_weights(node, target), None
     if (patch := winograd.choose_patch(node, target)) is not None:
         return winograd.pack_weights(node, patch, target), patch
-    return dense.pack_weights(node, target), None
+    return dense.pack_weights(node, target)
+
+
+def prefers_bytes(node: Value, target: Target) -> bool:
+    """Whether a contraction of widened bytes with int16 weights should take the bytes as they are."""
+    if node.attrs["depthwise"] or not {"pair_sums", "dot_uint8_int8", "dot_int8_int8"} & target.intrinsics:
+        return False
+    outrun = "pair_sums" in target.intrinsics and winograd.choose_patch(node, target) is not None
+    return not outrun and dense.gains_from_bytes(node, target)
+
+
+def _is_winograd(spec: Contraction) -> bool:
+    return isinstance(spec.tile, winograd.Patch)
 
 
 def can_chain(first: Contraction, second: Contraction, target: Target) -> bool:
     """Whether one kernel can compute both, with `first` as the source of `second`."""
     crops = not all(sizes.at_most(0, before) for before, _ in second.padding)
     same_words = max(first.x.dtype.size, 4) == max(second.x.dtype.size, 4)
-    return second.depthwise and not first.depthwise and first.tile is None and same_words and not crops
+    return second.depthwise and not first.depthwise and not _is_winograd(first) and same_words and not crops
 
 
 def contract_kernels(job: Job, target: Target) -> list[Built]:
@@ -43,4 +55,4 @@ def _kernels(job: Job, target: Target) -> list[Built]:
     job = job if job.anchor.source else normalize.contract_job(job)
     if job.anchor.depthwise:
         return [depthwise.build(job, target)]
-    return (winograd if job.anchor.tile else dense).build(job, target)
+    return (winograd if _is_winograd(job.anchor) else dense).build(job, target)

@@ -19,7 +19,8 @@ from kernlet.graph.value import Value
 from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.target import Target
 from kernlet.kernels import terms
-from kernlet.kernels.cpu import band
+from kernlet.kernels.cpu import band, excess
+from kernlet.kernels.cpu.excess import Excess
 from kernlet.kernels.cpu.sweep import first_lanes
 from kernlet.kernels.cpu.tiles import (
     Multiplier,
@@ -34,24 +35,39 @@ from kernlet.kernels.cpu.tiles import (
 )
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.terms import Contraction, Job, Term
+from kernlet.kernels.words import Words
 
 _TASKS_PER_THREAD = 4
 _FEW_PIXELS = 4
 
 
-def pack_weights(node: Value, target: Target) -> Value:
+def _panels(node: Value, words: Words, target: Target) -> Value:
     """A run is what lies together in the input: a row of taps, or one tap if they are dilated."""
-    x, w = node.inputs[:2]
+    w = node.inputs[1]
     *leading, height, width, depth, channels = w.shape
     runs = (height, width * depth) if node.attrs["dilations"][1] == 1 else (height * width, depth)
-    panels = to_panels(
-        p.reshape(w, (*leading, *runs, channels)), dense_words(x.dtype, w.dtype, target), target
-    )
+    return to_panels(p.reshape(w, (*leading, *runs, channels)), words, target)
+
+
+def gains_from_bytes(node: Value, target: Target) -> bool:
+    words = dense_words(dt.uint8, dt.int8, target)
+    panels = fold.known_numbers(_panels(node, words, target)) if words.rows == 1 else None
+    return panels is not None and panels.size > 0 and excess.pays(panels, target)
+
+
+def pack_weights(node: Value, target: Target) -> tuple[Value, Excess | None]:
+    x, w = node.inputs[:2]
+    if x.dtype.size < w.dtype.size:
+        numbers = fold.known_numbers(_panels(node, Words(x.dtype, dt.int8), target))
+        assert numbers is not None
+        tame, rest = excess.split(numbers, target)
+        return p.constant(tame.reshape(numbers.shape)), rest
+    panels = _panels(node, dense_words(x.dtype, w.dtype, target), target)
     # With few pixels, reading the weights is the work: bytes are then widened in the inner loop.
     numbers = fold.known_numbers(w) if w.dtype is dt.int16 else None
     has_few = sizes.common_factor(sizes.product(node.shape[:-1])) <= _FEW_PIXELS
     fits = numbers is not None and numbers.min() >= -128 and numbers.max() <= 127
-    return p.cast(panels, dt.int8) if has_few and fits and not target.multiplies_by_lane else panels
+    return p.cast(panels, dt.int8) if has_few and fits and not target.multiplies_by_lane else panels, None
 
 
 class Dense:
@@ -62,7 +78,9 @@ class Dense:
         self.epilogue, self._bias = without_bias(epilogue, shape)  # what is left to do with a tile
         *self.leading, self.height, self.width, self.channels = shape
         w_type = spec.weights.dtype if spec.weights.dtype.size == spec.x.dtype.size else spec.x.dtype
-        self.words = dense_words(spec.x.dtype, w_type, b.target)
+        self.words = dense_words(spec.x.dtype, w_type, b.target)._replace(
+            summed=spec.tile.summed if spec.tile else 0
+        )
         self.lanes = lanes_of(self.words, b.target)
         depth, run_taps = spec.x_shape[-1], spec.taps[1] if spec.dilations[1] == 1 else 1
         self._runs = (spec.taps[0], spec.taps[1] // run_taps)
@@ -95,7 +113,7 @@ class Dense:
 
         weights, runs = b.buffer_of(spec.weights.attr, spec.weights.dtype), self._runs[0] * self._runs[1]
         self._multiplier = Multiplier(
-            b, self.words, self._band.buffer, weights, runs, self._run_length, run_offset
+            b, self.words, self._band.buffer, weights, runs, self._run_length, run_offset, excess=spec.tile
         )
         assert spec.weights.view is not None
         self._panels = Point(b, image).position(spec.weights.view)

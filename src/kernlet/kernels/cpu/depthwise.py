@@ -2,7 +2,8 @@
 
 A task takes a band of rows and a share of the channels. For each block of channels, padded input rows pass
 through a ring that stays in the first cache, and the filter slides over that. Narrow integers are stored as
-words of neighbouring columns, so that one dot product serves several taps.
+words of neighbouring columns, so that one dot product serves several taps. A word begins at every second
+column, and a window that begins between two has weights that are shifted to match.
 
 If a dense contraction makes the input, its tiles go straight into the ring: in an inverted residual block,
 the widest tensor never exists.
@@ -10,7 +11,8 @@ the widest tensor never exists.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kernlet.core import dtypes as dt
@@ -18,7 +20,7 @@ from kernlet.core import sizes
 from kernlet.core.sizes import THREADS, Size
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
-from kernlet.ir.intrinsics import settled
+from kernlet.ir.intrinsics import narrow_saturating, settled
 from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.target import Target
 from kernlet.kernels import terms
@@ -27,9 +29,10 @@ from kernlet.kernels.cpu.dense import Dense, fewest_shares, store_tile
 from kernlet.kernels.cpu.tiles import Turn, bias_at, choose_tile, for_blocks, lanes_of, widened, without_bias
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.terms import Contraction, Job, Term
-from kernlet.kernels.words import Words, permute_last, split_axis
+from kernlet.kernels.words import Words, permute_last, retyped, split_axis
 
 _MOST_UNROLLED_TAPS = 9
+_MOST_COLUMNS = 8  # at once
 _CHANNEL_PADDING = 64  # a block's last vector may overhang the channels
 
 
@@ -37,14 +40,21 @@ def _word_taps(words: Words, dilations: Sequence[int]) -> int:
     return words.depth if dilations[1] == 1 else 1
 
 
+def _group(word_taps: int) -> int:
+    """The columns from one word of the ring to the next."""
+    return min(word_taps, 2)
+
+
 def pack_weights(node: Value, target: Target) -> Value:
-    """To [..., rows, words of a row, channels, elements of a word]."""
+    """To [..., rows, a window's first column in its group, words of a row, channels, elements of a word]."""
     x, w = node.inputs[:2]
     words = Words.on(target, x.dtype, w.dtype)
-    taps = _word_taps(words, node.attrs["dilations"])
-    w = split_axis(p.reshape(w, (*w.shape[:-2], w.shape[-1])), -2, taps)
+    taps, zero = _word_taps(words, node.attrs["dilations"]), p.literal(0, w.dtype)
+    w, group = p.reshape(w, (*w.shape[:-3], 1, w.shape[-3], w.shape[-1])), _group(taps)
+    shifted = [p.pad(w, [*[(0, 0)] * (w.rank - 2), (i, group - 1 - i), (0, 0)], zero) for i in range(group)]
+    w = split_axis(p.concat(shifted, w.rank - 3), -2, taps)
     padding = [(0, words.depth - taps), (0, _padded(w.shape[-1]) - w.shape[-1])]
-    return permute_last(p.pad(w, [(0, 0)] * (w.rank - 2) + padding, p.literal(0, w.dtype)), (1, 0))
+    return permute_last(p.pad(w, [(0, 0)] * (w.rank - 2) + padding, zero), (1, 0))
 
 
 def _padded(channels: Size) -> Size:
@@ -55,39 +65,9 @@ def build(job: Job, target: Target) -> Built:
     return _Nest(job, target).build()
 
 
-def _with_other_sign(flip: Term) -> Term | None:
-    """Adds 128 to the zero point, instead of flipping a sign bit later. After a ReLU that makes it 0."""
-    source, bits = flip.args
-    if source.attr != "cast" or source.args[0].attr != "narrow_saturating" or flip.dtype is not dt.uint8:
-        return None
-    total = source.args[0].args[0]
-    if (
-        bits.attr != 128
-        or source.args[0].dtype is not dt.int8
-        or total.attr != "add"
-        or total.args[1].op != "literal"
-    ):
-        return None
-    zero = replace(total.args[1], attr=total.args[1].attr + 128)
-    return terms.clamped(replace(total, args=(total.args[0], zero)), dt.uint8)
-
-
-def _low_bits(x: Term) -> Term:
-    """A term with the same low bits that skips packing integers only to unpack them."""
-    if x.op != "apply":
-        return x
-    if x.attr == "narrow":
-        return x.args[0]
-    if x.attr == "narrow_saturating":
-        return terms.clamped(x.args[0], x.dtype)
-    if x.attr == "cast" and x.args[0].dtype.is_integer and x.args[0].dtype.size == x.dtype.size:
-        return _low_bits(x.args[0])
-    if x.attr == "xor" and x.args[1].op == "literal":
-        if (flipped := _with_other_sign(x)) is not None:
-            return flipped
-        inner = _low_bits(x.args[0])
-        return Term("apply", inner.dtype, (inner, replace(x.args[1], dtype=inner.dtype)), "xor")
-    return x
+def _before_packing(x: Term) -> Term:
+    """The int32 that a narrow integer is packed from: the ring packs several columns of those at once."""
+    return x.args[0] if x.op == "apply" and x.attr in ("narrow", "narrow_saturating") else x
 
 
 class _Nest:
@@ -98,14 +78,15 @@ class _Nest:
         self.spec: Contraction = job.anchor
         spec = self.spec
         self.words = Words.on(target, spec.x.dtype, spec.weights.dtype)
-        self.x = _low_bits(spec.x)
+        self.x = spec.x
         *self.leading, self.height, self.width, self.channels = job.shape
         self.word_taps = _word_taps(self.words, spec.dilations)
-        self.row_words = -(-spec.taps[1] // self.word_taps)
+        self.group = _group(self.word_taps)
+        self.row_words = -(-(spec.taps[1] + self.group - 1) // self.word_taps)
         self.reach_y = (spec.taps[0] - 1) * spec.dilations[0] + 1
-        reach_x = (self.row_words * self.word_taps - 1) * spec.dilations[1] + 1
-        (self.top, _), (self.left, _) = spec.padding
-        self.pitch = sizes.maximum((self.width - 1) * spec.strides[1] + reach_x, self.left + spec.x_shape[-2])
+        (self.top, _), (left, _) = spec.padding
+        # Groups begin at the image's first column, so the first window may begin inside one.
+        self.left, self.shift = sizes.ceil_div(left, self.group), -left % self.group
 
         self.lanes = lanes_of(self.words, target)
         self.source = spec.source and Dense(self.b, spec.source, spec.x_shape, self.x)
@@ -113,12 +94,19 @@ class _Nest:
             self.x = self.source.epilogue
             widths = (1, 2) if target.registers < 32 else (1, 2, 3)
             self.tile = choose_tile(
-                self.source.width, self.channels, self.source.words, target, widths, exact=True
+                self.source.width, self.channels, self.source.words, target, widths, self.group
             )
             self.block = self.tile.vectors * self.lanes
         else:  # a cache line of floats, or enough integers to pack their results well
             self.block = max(16, self.lanes * (2 if self.words.depth > 1 else 1))
         self.blocks = sizes.ceil_div(self.channels, self.block)
+        last = self._word_of(self.width - 1, self.row_words - 1)
+        self.pitch = sizes.maximum(last + 1, self.left + sizes.ceil_div(spec.x_shape[-2], self.group))
+
+    def _word_of(self, column: Size, word: int) -> Size:
+        """Where in a line the result's column finds that word of its window."""
+        first = (column * self.spec.strides[1] + self.shift) // self.group
+        return first + (word * self.spec.dilations[1] + 1) * (self.word_taps // self.group) - 1
 
     def _partition(self) -> tuple[Size, Size]:
         """The rows of a band, and the number of shares of the channels."""
@@ -157,7 +145,8 @@ class _Nest:
         b, spec = self.b, self.spec
         rows, shares = self._partition()
         word = Term("load", self.words.dtype)
-        ring, self.ring_start = thread_scratch(b, self.reach_y * self.pitch * self.block, word)
+        overhang = _MOST_COLUMNS * spec.strides[1]  # columns past a row's end are computed too
+        ring, self.ring_start = thread_scratch(b, (self.reach_y * self.pitch + overhang) * self.block, word)
         self.ring = b.buffer_of(ring, word.dtype)
         extents = [*self.leading, sizes.ceil_div(self.height, rows), shares]
         with b.work_items(sizes.product(extents)) as task:
@@ -198,77 +187,97 @@ class _Nest:
         )
 
     def _fill_line(self, line: Instr, channel: Instr, count: int) -> None:
-        b, spec, words = self.b, self.spec, self.words
+        b, spec, group = self.b, self.spec, self.group
         lanes, (height, width) = -(-count // self.lanes) * self.lanes, spec.x_shape[-3:-1]
-        row = self.first_row * spec.strides[0] + line - self.top
-        word = b.var(b.const(0, words.dtype, lanes))
+        row, x = self.first_row * spec.strides[0] + line - self.top, _before_packing(self.x)
+        fill = b.value(Point(b, []).evaluate(spec.fill).cast(x.dtype), lanes=lanes)
+        blank = self._words([fill] * self.word_taps)
+        earlier = [self._variables(fill) for _ in range(self.word_taps - group)]
 
-        def append(column: Instr, value: Instr) -> None:
-            """The word at a column ends with that column's element."""
-            value = widened(value, lanes).cast(words.dtype)
-            if self.word_taps > 1:
-                bits = spec.x.dtype.bits
-                value = (word.get().cast(dt.uint32) >> bits).cast(dt.int32) | (value << 32 - bits)
-                word.set(value)
-            b.store(self.ring, self._ring_at(line, column), value)
+        def append(first: Instr, values: list[Instr]) -> None:
+            """From a group's first column on. The word of a group ends with that group."""
+            values = [b.join([part.get() for part in parts]) for parts in earlier] + values
+            values += [fill] * (-len(values) % group)
+            for number, start in enumerate(range(0, len(values) - len(earlier), group)):
+                at = self._ring_at(line, first // group + self.left + number)
+                b.store(self.ring, at, self._words(values[start : start + self.word_taps]))
+            for parts, value in zip(earlier, values[len(values) - len(earlier) :], strict=True):
+                for part, register in zip(parts, self._registers(value), strict=True):
+                    part.set(register)
 
-        def element(column: Instr, product: Instr | None = None) -> None:
+        def element(column: Instr, product: Instr | None) -> Instr:
             point = Point(b, [*self.image, row, column, channel], -1, count, self._mask(channel, count))
             if product is not None:
-                point.values[terms.product_in(self.x)] = product
+                point.values[terms.product_in(x)] = product
             else:  # each pixel is in another cache line, too far apart for the hardware to foresee
-                for load in terms.loads(self.x):
+                for load in terms.loads(x):
                     if load.is_plain_load and load.view and load.strides[-2] != 0:
                         ahead = point.position(load.view) + max(self.block, 64 // load.dtype.size)
                         b.prefetch(b.buffer_of(load.attr, load.dtype), ahead, level=2)
-            append(column + self.left, point.evaluate(self.x))
+            return widened(point.evaluate(x), lanes)
 
-        inside, fill = (row >= 0) & (row < height), Point(b, []).evaluate(spec.fill)
-        with b.loop(0, self.left) as column:
-            append(column, fill)
+        def blanks(start: Operand, stop: Size) -> None:
+            with b.loop(start, stop) as position:
+                b.store(self.ring, self._ring_at(line, position), blank)
+
+        inside, end = (row >= 0) & (row < height), sizes.ceil_div(width, group) + len(earlier) // group
+        blanks(0, self.left)
         with b.when(inside):
-            if self.source:
-                self._from_source(self.source, line, row, channel, count, element)
+            for start, stop, pixels in self._stretches():
+                with b.loop(start, stop, pixels) as first:
+                    columns = [first + i for i in range(pixels)]
+                    products = self._products(line, row, columns, channel, count)
+                    append(first, list(map(element, columns, products)))
+            if earlier:
+                append(b.value(sizes.round_up(width, group)), [fill])
+        blanks(b.max(b.select(inside, b.value(self.left + end), self.left), 0), self.pitch)
+
+    def _stretches(self) -> list[tuple[Size, Size, int]]:
+        """Loops over the image's columns: each one's bounds, and its columns in an iteration."""
+        width, group = self.spec.x_shape[-2], self.group
+        start = 0 if self.source else sizes.maximum(-self.left, 0) * group
+        pixels = self.tile.pixels if self.source else group
+        whole, odd = sizes.maximum(width - width % pixels, start), sizes.maximum(width - width % group, start)
+        rest = width - whole
+        tails = [(whole, width, rest)] if isinstance(rest, int) else [(whole, odd, group), (odd, width, 1)]
+        return [loop for loop in [(start, whole, pixels), *tails] if not sizes.at_most(loop[1], loop[0])]
+
+    def _registers(self, value: Instr) -> list[Instr]:
+        return [value[start : start + self.lanes] for start in range(0, value.lanes, self.lanes)]
+
+    def _variables(self, initial: Instr) -> list[Instr]:
+        """One for each register: LLVM carries a variable of three registers around a loop lane by lane."""
+        return [self.b.var(register) for register in self._registers(initial)]
+
+    def _words(self, columns: Sequence[Instr]) -> Instr:
+        """For each channel, a word of those columns."""
+        b, dtype, lanes = self.b, self.x.dtype, self.lanes
+        words = []
+        for registers in zip(*map(self._registers, columns), strict=True):
+            joined = b.join(registers)
+            if joined.dtype.size > dtype.size:
+                joined = narrow_saturating(joined, dtype)
+            if len(columns) == 1:
+                words.append(joined.cast(self.words.dtype))
             else:
-                with b.loop(sizes.maximum(-self.left, 0), width) as column:
-                    element(column)
-        with b.loop(b.max(b.select(inside, b.value(self.left + width), self.left), 0), self.pitch) as column:
-            append(column, fill)
+                order = [column * lanes + lane for lane in range(lanes) for column in range(len(columns))]
+                words.append(retyped(b.shuffle([joined], order), self.words.dtype))
+        return b.join(words)
 
     def _mask(self, channel: Instr, count: int) -> Instr | None:
         if isinstance(self.channels, int):
             return None
         return self.b.iota(count, dt.int32) < (self.channels - channel).cast(dt.int32)
 
-    def _from_source(
-        self,
-        source: Dense,
-        line: Instr,
-        row: Instr,
-        channel: Instr,
-        count: int,
-        element: Callable[[Instr, Instr], None],
-    ) -> None:
-        b, width, pixels = self.b, source.width, self.tile.pixels
-
-        def tiles(start: Size, stop: Size, pixels: int) -> None:
-            if start == stop:
-                return
-            with b.loop(start, stop, pixels) as first:
-                columns = [first + i for i in range(pixels)]
-                per_line = sizes.ceil_div(width, self.tile.pixels)
-                turn = Turn(
-                    line * per_line + first // self.tile.pixels,
-                    self.lines * per_line,
-                    source.height * per_line,
-                )
-                totals = source.tile([(row, column) for column in columns], channel, count, turn)
-                for column, total in zip(columns, totals, strict=True):
-                    element(column, total)
-
-        rest = width % pixels
-        tiles(0, width - rest, pixels)
-        tiles(width - rest, width, rest if isinstance(rest, int) else 1)
+    def _products(
+        self, line: Instr, row: Instr, columns: Sequence[Instr], channel: Instr, count: int
+    ) -> Sequence[Instr | None]:
+        if not (source := self.source):
+            return [None] * len(columns)
+        per_line = sizes.ceil_div(source.width, self.tile.pixels)
+        number = line * per_line + columns[0] // self.tile.pixels
+        turn = Turn(number, self.lines * per_line, source.height * per_line)
+        return source.tile([(row, column) for column in columns], channel, count, turn)
 
     def _slide(self, first_line: Instr, channel: Instr, count: int) -> None:
         b, spec, words = self.b, self.spec, self.words
@@ -276,35 +285,36 @@ class _Nest:
         vectors = -(-count // self.lanes)
         lanes, weights = vectors * self.lanes, b.buffer_of(spec.weights.attr, spec.weights.dtype)
         taps_start = Point(b, self.image).position(spec.weights.view) + channel * words.depth
-        at_once = self._columns_at_once(vectors)
+        at_once, stride = self._columns_at_once(vectors), spec.strides[1]
         with b.loop(0, self.width, at_once) as first:
-            if sizes.at_most(at_once, self.width):
-                columns = [b.min(first, self.width - at_once) + i for i in range(at_once)]
-            else:
-                columns = [b.min(first + i, self.width - 1) for i in range(at_once)]
             bias = bias_at(b, self.bias, channel, count)
             initial = widened(b.const(0, words.sum_type) if bias is None else bias, lanes)
-            # A variable for each register: LLVM carries one of three registers around a loop lane by lane.
-            parts = [slice(start, start + self.lanes) for start in range(0, lanes, self.lanes)]
-            totals = [[b.var(initial[part]) for part in parts] for _ in columns]
+            totals = [self._variables(initial) for _ in range(at_once)]
+            word_step = self._word_of(0, 1) - self._word_of(0, 0)
 
             def add_taps(tap_row: Operand, tap_words: Sequence[Operand]) -> None:
                 line = first_line + b.value(tap_row) * spec.dilations[0]
-                loaded: dict[Instr, Instr] = {}  # neighbouring columns share words
+                origin = first * stride // self.group
+
+                @functools.cache
+                def loaded(position: Instr) -> list[Instr]:  # neighbouring columns share words
+                    return self._registers(b.load(self.ring, self._ring_at(line, position), lanes))
+
+                @functools.cache
+                def taps(shift: Size, word: Instr) -> list[Instr]:
+                    number = (b.value(tap_row) * self.group + shift) * self.row_words + word
+                    at = taps_start + number * (_padded(self.channels) * words.depth)
+                    return self._registers(b.load(weights, at, lanes, dtype=words.dtype))
+
                 for word in map(b.value, tap_words):
-                    tap = (b.value(tap_row) * self.row_words + word) * (_padded(self.channels) * words.depth)
-                    w = b.load(weights, taps_start + tap, lanes, dtype=words.dtype)
-                    offset = word * (self.word_taps * spec.dilations[1]) + (self.word_taps - 1)
-                    for column, sums in zip(columns, totals, strict=True):
-                        position = self._ring_at(line, column * spec.strides[1] + offset)
-                        if position not in loaded:
-                            loaded[position] = b.load(self.ring, position, lanes)
-                        for total, part in zip(sums, parts, strict=True):
-                            x = loaded[position][part]
-                            total.set(settled(words.multiply_add(total.get(), x, w[part])))
+                    for i, sums in enumerate(totals):
+                        ws = taps((i * stride + self.shift) % self.group, word)
+                        xs = loaded(origin + self._word_of(i, 0) + word * word_step)
+                        for total, x, w in zip(sums, xs, ws, strict=True):
+                            total.set(settled(words.multiply_add(total.get(), x, w)))
 
             # Taps that share words come together, so that fewer words wait in registers.
-            in_turn = sorted(range(self.row_words), key=lambda word: word * self.word_taps % spec.strides[1])
+            in_turn = sorted(range(self.row_words), key=lambda word: word * self.word_taps % stride)
             if spec.taps[0] * self.row_words <= _MOST_UNROLLED_TAPS:
                 for tap_row in range(spec.taps[0]):
                     add_taps(tap_row, in_turn)
@@ -315,14 +325,24 @@ class _Nest:
                 with b.loop(0, spec.taps[0]) as tap, b.loop(0, self.row_words) as word:
                     add_taps(tap, [word])
             row = self.first_row + first_line // spec.strides[0]
+            rest = self.width % at_once
+            inside = (rest or at_once) if isinstance(rest, int) else 1
+            columns = [first + i if i < inside else b.min(first + i, self.width - 1) for i in range(at_once)]
             places = [[*self.image, row, column, channel] for column in columns]
             results = [b.join([total.get() for total in sums])[:count] for sums in totals]
-            store_tile(b, self.job, places, results)
+            # What lies past the row's end goes to its last column, and is then overwritten.
+            order = [*range(at_once - 1, inside - 1, -1), *range(inside)]
+            store_tile(b, self.job, [places[i] for i in order], [results[i] for i in order])
 
     def _columns_at_once(self, vectors: int) -> int:
-        """Enough independent sums to hide their latency, with little of the row computed twice."""
+        """Enough independent sums to hide their latency, with few of them past the end of the row."""
         width = max(sizes.guess(self.width), 1)
         # Neighbouring columns share loaded words, and only x86 can leave those in memory.
         spare = 2 if self.b.target.multiplies_by_lane and self.word_taps == 1 else 0
-        most = min((self.b.target.registers - spare) // 2 // vectors, 8, width)
-        return min(range(most, 0, -1), key=lambda count: -(-width // count) * (count + 1))
+        most = min((self.b.target.registers - spare) // 2 // vectors, _MOST_COLUMNS)
+        counts = [
+            count
+            for count in range(max(most, 2), 0, -1)
+            if count * self.spec.strides[1] % self.group == 0 or sizes.at_most(self.width, count)
+        ]
+        return min(counts, key=lambda count: -(-width // count) * (count + 1))

@@ -15,9 +15,10 @@ from kernlet.ir.intrinsics import matrix_name, settled
 from kernlet.ir.nodes import Buffer, Instr, Operand
 from kernlet.ir.target import Target
 from kernlet.kernels import terms
+from kernlet.kernels.cpu.excess import Excess
 from kernlet.kernels.emitter import Emitter, Point
 from kernlet.kernels.terms import Term
-from kernlet.kernels.words import Words, permute_last, split_axis
+from kernlet.kernels.words import Words, permute_last, retyped, split_axis
 
 _FMA_LATENCY = 4
 _MOST_PIXELS = 8  # each may need a general register for its address
@@ -58,15 +59,18 @@ def choose_tile(
     words: Words,
     target: Target,
     widths: Sequence[int] = range(1, 9),
-    exact: bool = False,
+    exact: int = 0,
 ) -> Tile:
     """The tile with the fewest cycles, if two loads and two multiply-adds issue in each.
 
-    The last tile of the pixels costs as much as a whole one, unless it is `exact`.
+    The last tile of the pixels costs as much as a whole one, unless it is `exact`: then the others have a
+    multiple of that many pixels.
     """
     # One register holds the broadcast input; without a fused dot product another holds the products.
     is_fused = words.depth == 4 or words.x_type.is_float or target.multiplies_by_lane
     spare, latency = (1, _FMA_LATENCY) if is_fused else (2, 1)
+    if words.summed:  # those two for each word
+        spare, latency = 2 * words.summed, 1
     rows = max(sizes.guess(pixels), 1)
     vectors = max(sizes.guess(sizes.ceil_div(channels, lanes_of(words, target))), 1)
 
@@ -90,9 +94,13 @@ def choose_tile(
         if target.multiplies_by_lane:  # each pixel keeps its next words in a register
             pixels = tile.pixels + -tile.pixels % words.rows
             return pixels * (tile.vectors + 1) + tile.vectors * words.rows + 2 <= target.registers
-        return (tile.pixels + (tile.pixels > 1)) * tile.vectors + spare <= target.registers
+        held = (tile.pixels > 1) * max(words.summed, 1)  # vectors of weights
+        return (tile.pixels + held) * tile.vectors + spare <= target.registers
 
-    heights, widths = range(1, _MOST_PIXELS + 1), [width for width in widths if width <= vectors]
+    heights, widths = (
+        range(exact or 1, _MOST_PIXELS + 1, exact or 1),
+        [width for width in widths if width <= vectors],
+    )
     return min(filter(fits, (Tile(height, width) for height in heights for width in widths)), key=cycles)
 
 
@@ -132,7 +140,7 @@ def bias_at(b: Emitter, bias: Term | None, channel: Instr, count: int) -> Instr 
 class Multiplier(NamedTuple):
     """Multiplies runs of consecutive words of x by panels of weights."""
 
-    b: Builder
+    b: Emitter
     words: Words
     x: Buffer
     weights: Buffer
@@ -140,6 +148,7 @@ class Multiplier(NamedTuple):
     run_length: Size  # in elements
     run_offset: Callable[[Instr], Operand] = lambda run: 0  # in x, from a pixel's start
     last_panel: Instr | None = None  # where a tile may overhang the channels, it reads this one again
+    excess: Excess | None = None
 
     @property
     def run_words(self) -> Size:
@@ -183,24 +192,32 @@ class Multiplier(NamedTuple):
 
             def add_words(first: Instr, count: int, mask: Instr | None) -> None:
                 @functools.cache
-                def x_words(pixel: int) -> Instr:
+                def x_words(pixel: int, word: int, count: int) -> Instr:
                     start, shift = places[pixel]
-                    x = b.load(inputs[start], first * words.depth + shift, count, dtype=words.dtype)
+                    x = b.load(inputs[start], (first + word) * words.depth + shift, count, dtype=words.dtype)
                     return x if mask is None else x & mask
 
-                for word in range(count):
-                    at = (first + word) * self.step_elements
+                def x_word(pixel: int, word: int) -> Instr:
+                    return x_words(pixel, word, 1) if words.summed else x_words(pixel, 0, count)[word]
+
+                for group in [range(count)] if words.summed else [[word] for word in range(count)]:
+                    steps = [(first + word) * self.step_elements for word in group]
                     columns = [
-                        self._weight_words(weights[start], at + shift + lane * words.depth, width)
+                        [
+                            self._weight_words(weights[start], at + shift + lane * words.depth, width)
+                            for at in steps
+                        ]
                         for start, shift in panels
                         for lane in range(0, lanes, width)
                     ]
                     for number, row in enumerate(totals):
-                        x = b.join([x_words(number * rows + i)[word] for i in range(rows)])
+                        xs = [
+                            b.join([x_word(number * rows + i, word) for i in range(rows)]) for word in group
+                        ]
                         for total, column in zip(row, columns, strict=True):
-                            total.set(settled(words.multiply_add(total.get(), x, column)))
+                            total.set(settled(words.add_products(total.get(), xs, column)))
 
-            at_once = _WORDS_BY_LANE // rows if b.target.multiplies_by_lane else 1
+            at_once = _WORDS_BY_LANE // rows if b.target.multiplies_by_lane else max(words.summed, 1)
             for begin, end, unroll, mask in self._stretches(at_once):
                 with b.loop(begin, end, unroll) as first:
                     if fetched is not None and ahead is not None:
@@ -211,19 +228,28 @@ class Multiplier(NamedTuple):
                     together = min(at_once, 1 << unroll.bit_length() - 1)  # no load takes three words
                     for word in range(0, unroll, together):
                         add_words(first + word, min(together, unroll - word), mask)
+        for vector, first in enumerate(firsts if self.excess else ()):
+            self._add_excess(starts, first, [row[vector] for row in totals])
         sums = [[total.get() for total in row] for row in totals]
         return [
             b.join([total[pixel % rows * width :][:width] for total in sums[pixel // rows]])
             for pixel in range(len(starts))
         ]
 
+    def _add_excess(self, starts: Sequence[Instr], panel: Instr, totals: Sequence[Instr]) -> None:
+        b, words = self.b, self.words
+        assert self.excess is not None
+        for run, word, w in self.excess.for_steps(b, panel // self.panel_elements, totals[0].lanes):
+            offset = word * words.depth + (self.run_offset(run) if self.runs > 1 else 0)
+            for start, total in zip(starts, totals, strict=True):
+                x = b.load(self.x, start + offset, dtype=words.dtype)
+                total.set(settled(words.add_products(total.get(), [x], [w])))
+
     def _weight_words(self, buffer: Buffer, at: Instr, lanes: int) -> Instr:
         b, words = self.b, self.words
         if buffer.dtype.size == words.w_type.size:
             return b.load(buffer, at, lanes, dtype=words.dtype)
-        return b.pure(
-            "bitcast", words.dtype, lanes, (b.load(buffer, at, lanes * words.depth).cast(words.w_type),)
-        )
+        return retyped(b.load(buffer, at, lanes * words.depth).cast(words.w_type), words.dtype)
 
     def _stretches(self, at_once: int) -> list[tuple[Size, Size, int, Instr | None]]:
         """Loops over the words of a run: each one's bounds, its words in an iteration, and a mask for x."""

@@ -1,0 +1,72 @@
+"""8-bit layers are exact on each kind of CPU, whatever the weights and however the columns pair up."""
+
+import numpy as np
+import pytest
+from differential.machines import machine
+from harness import integers
+from test_convolution import correlate, first, last
+
+import kernlet as kl
+from kernlet.api.configure import _graph
+from kernlet.kernels.cpu import excess
+
+KINDS = pytest.mark.parametrize("kind", ["host", "wide", "narrow"])
+
+
+def configured(kind, function, shape, dtype="uint8"):
+    graph = _graph(function, [kl.TensorInfo(shape, dtype, kl.Quant(1, 3))], {})
+    return kl.Program(machine(kind).plan(graph, ()), machine(kind))
+
+
+def layer(x, w, zero_point=0, **geometry):
+    """Gives the sums themselves, as floats."""
+    stored = kl.tensor(
+        (last(w) + zero_point).astype("uint8" if zero_point else "int8"), quant=kl.Quant(1, zero_point)
+    )
+    return kl.conv2d(kl.dequantize(x), kl.dequantize(stored), layout="NHWC", **geometry)
+
+
+@KINDS
+@pytest.mark.parametrize(
+    ("shape", "most"), [((19, 96, 1, 1), 20), ((40, 44, 1, 1), 60), ((21, 40, 2, 3), 20)]
+)
+def test_a_few_large_weights_among_small_ones(kind, shape, most, monkeypatch):
+    w = integers(*shape, low=-most, high=min(most, 55))
+    w[0, :4], w[17, -3:, -1, -1] = -200, 55
+    splits, split = [], excess.split
+    monkeypatch.setattr(excess, "split", lambda *args: splits.append(split(*args)) or splits[-1])
+    program = configured(kind, lambda x: layer(x, w, 200), (1, 5, "width", shape[1]))
+    assert [rest.steps is not None for _, rest in splits] == [True]
+    for x in (integers(1, 5, 9, shape[1], dtype="uint8"), np.full((1, 5, 4, shape[1]), 255, np.uint8)):
+        np.testing.assert_array_equal(first(program(x)), correlate(first(x) - 3.0, w))
+
+
+@pytest.mark.parametrize("value", [-128, -65, -64, -33, -32, 32, 33, 64, 65, 127])
+def test_sums_in_16_bits_do_not_overflow(value):
+    w, x = np.full((16, 64, 1, 1), value), np.full((1, 2, 8, 64), 255, np.uint8)
+    assert (configured("host", lambda x: layer(x, w), x.shape)(x) == 64 * 252 * value).all()
+
+
+@KINDS
+@pytest.mark.parametrize(
+    ("taps", "stride", "padding", "width"),
+    [(3, 1, (1, 1), 7), (3, 2, (0, 1), 14), (5, 1, (2, 2), "w"), (4, 3, (3, 0), "w"), (3, 2, "same", "w")],
+)
+def test_a_depthwise_layer_after_a_dense_one(kind, taps, stride, padding, width):
+    wide, filters = integers(40, 8, 1, 1, low=-9, high=9), integers(40, 1, taps, taps, low=-128, high=127)
+    middle = kl.Quant(32, -128)
+
+    def block(x):
+        x = kl.quantize(layer(x, wide), middle, dtype="int8")
+        return layer(
+            x, filters, stride=stride, padding=padding if padding == "same" else [padding] * 2, groups=40
+        )
+
+    program = configured(kind, block, (1, 6, width, 8))
+    for columns in [width] if isinstance(width, int) else (1, 2, 5, 8, 11, 22):
+        x = integers(1, 6, columns, 8, dtype="uint8")
+        between = np.rint(correlate(first(x) - 3.0, wide) / 32).clip(0, 255) * 32
+        amounts = [(0, 1), (columns % 2, 1)] if padding == "same" else [padding] * 2
+        np.testing.assert_array_equal(
+            first(program(x)), correlate(between, filters, stride, amounts, groups=40)
+        )
