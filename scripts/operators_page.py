@@ -34,14 +34,21 @@ FAMILIES = {
 }
 # What to pass for a required parameter, where 1 will not do.
 SAMPLES = {"axes": [0], "starts": [0], "stops": [1], "dtype": "float32", "equation": "i", "quant": QUANT}
+SAMPLES |= {"image_size": [1, 1], "feature_size": [1, 1], "min_sizes": [1], "max_unpool size": [1]}
 VECTORS = {"bias", "mean", "variance", "lengths"}
-FIXED_TYPES = {"indices": "int32", "lengths": "int32", "condition": "bool"}
+FIXED_TYPES = {"indices": "int32", "lengths": "int32", "condition": "bool", "linear_4bit weight": "uint8"}
 # For each operator, the shapes of the tensors in which not every size can be 1.
 SHAPES = {
     **{
         name: {"weight": (rows, 1), "recurrent": (rows, 1)}
         for name, rows in [("rnn", 1), ("gru", 3), ("lstm", 4)]
     },
+    **{name: {"x": (2, 2, 2)} for name in ("irfft", "fft2", "ifft2")},
+    **{name: {"boxes": (1, 4)} for name in ("roi_align", "roi_pool", "crop_and_resize", "suppress_boxes")},
+    "transform_boxes": {"boxes": (1, 4), "deltas": (1, 4)},
+    "generate_proposals": {"deltas": (1, 4, 1, 1), "anchors": (1, 4)},
+    "detection_post_process": {"deltas": (1, 4), "anchors": (1, 4)},
+    "linear_4bit": {"weight": (1, 1, 1), "scales": (1, 1)},
     "rotary_embedding": {"x": (1, 1, 1, 2), "cos": (1, 1), "sin": (1, 1)},
 }
 
@@ -53,19 +60,22 @@ def sample_arguments(operator, dtype, quant, rank):
         info = kl.TensorInfo(shape, dtype, quant)
         if parameter.default is not parameter.empty:
             return
-        if name in FIXED_TYPES and holds_data:
-            yield kl.TensorInfo(shape, FIXED_TYPES[name])
+        key = own if (own := f"{operator.build.__name__} {name}") in SAMPLES | FIXED_TYPES else name
+        if key in FIXED_TYPES and holds_data:
+            yield kl.TensorInfo(shape, FIXED_TYPES[key])
         elif name in operator.tensors or parameter.kind is parameter.VAR_POSITIONAL:
             yield info
         else:
-            yield [info] if name in operator.tensor_lists else SAMPLES.get(name, 1)
+            yield [info] if name in operator.tensor_lists else SAMPLES.get(key, 1)
 
 
 def accepts(name, dtype, quant):
     operator, options = operators()[name], {}
-    if "scale" in operator.signature.parameters:
+    if name == "resize":
         options = {"scale": 2}
     if not operator.tensors | operator.tensor_lists:  # it makes a tensor from numbers
+        if "dtype" not in operator.signature.parameters:
+            return dtype == "float32"
         options = {"dtype": dtype} | ({"quant": quant} if quant else {})
     samples = (sample_arguments(operator, dtype, quant, rank) for rank in range(1, 6))
     return any(kl.validate(getattr(kl, name), *arguments, **options) for arguments in samples)
@@ -92,7 +102,7 @@ def call(name):
 
 def operator_sections():
     def module(name):
-        return getattr(kl, name).__module__.rpartition(".")[2]
+        return getattr(kl, name).__module__.rpartition(".")[2].replace("_", " ")
 
     for title, names in itertools.groupby(sorted(sorted(operators()), key=module), module):
         yield f"\n## {title.capitalize()}\n\n| Operator | Types | Meaning |\n|---|---|---|\n"

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import Case, check, each, floats
+from harness import Case, Quantized, check, each, floats
 
 import kernlet as kl
 
@@ -51,12 +51,46 @@ def layer(name, gates, expected):
     return Case(name, getattr(kl, name), [floats(5, 2, 4), *weights], expected, atol=1e-5, again=again)
 
 
+def full_lstm(x, w, r, b, h, c, norms, projection, quantize):
+    """With layer norm, a projection and both clips."""
+
+    def step(entry, hidden, cell):
+        sums = np.stack(np.split(entry @ w.T + hidden @ r.T, 4, 1))
+        sums = (sums - sums.mean(2, keepdims=True)) / sums.std(2, keepdims=True)
+        admitted, shown, kept, new = sums * norms.reshape(4, 1, -1) + b.reshape(4, 1, -1)
+        cell = quantize(np.clip(sigmoid(kept) * cell + sigmoid(admitted) * np.tanh(new), -0.6, 0.6), 1)
+        return quantize(np.clip((sigmoid(shown) * np.tanh(cell)) @ projection.T, -0.3, 0.3), 0), cell
+
+    return over_steps(step, x, [h, c])
+
+
+def quantized_lstm(*inputs):
+    def stored(numbers, state):
+        return Quantized.of(numbers, inputs[4 + state].quant, inputs[4 + state].stored.dtype)
+
+    results = full_lstm(*(x.real for x in inputs), lambda *pair: stored(*pair).real)
+    return tuple(map(stored, results, (0, 0, 1)))
+
+
+FULL = [floats(*shape) for shape in [(3, 2, 4), (24, 4), (24, 5), (24,), (2, 5), (2, 6), (24,), (5, 6)]]
+TYPES = ["int8", "int8", "int8", "int32", "int8", "int16", "int16", "int8"]
 IMAGE = np.float32([[[[1, 2], [3, 4]]]])
 GRID = np.float32([[[[-1, -1], [0, 0], [1, -1], [3, 1]]]])
 CASES = [
     layer("rnn", 1, rnn),
     layer("gru", 3, gru),
     layer("lstm", 4, lstm),
+    Case(
+        "quantized lstm with every part",
+        lambda *xs: kl.lstm(
+            *xs[:6], norm_weights=xs[6], projection=xs[7], cell_clip=0.6, projection_clip=0.3
+        ),
+        [
+            Quantized.of(x, kl.Quant(2**-7 if dtype == "int8" else 2**-11), dtype)
+            for x, dtype in zip(FULL, TYPES, strict=True)
+        ],
+        quantized_lstm,
+    ),
     Case(
         "reverse_sequence",
         lambda x, lengths: kl.reverse_sequence(x, lengths, axis=1, batch_axis=0),

@@ -414,12 +414,22 @@ class Fusion:
         return Lazy(Term("fold", value.dtype, (lazy.term,), value.attrs["function"]), value.shape, rows)
 
     def _scan(self, value: Value) -> Lazy:
+        if value.op == "regions":
+            self.dense(value.inputs[0])
         operands = tuple(self.unanchored(source, repeated=True).term for source in value.inputs)
-        place = self.new_place(Strided.dense(value.shape), value.dtype)
+        place = self._reshaped_home(value) or self.new_place(Strided.dense(value.shape), value.dtype)
         self.jobs.append(Job(value.shape, Term("operands", value.dtype, operands), place, Ordered(value)))
         return Lazy(place, value.shape)
 
-    _sort = _merge = _search = _scatter = _scan
+    _sort = _merge = _search = _scatter = _combine = _regions = _scan
+
+    def _reshaped_home(self, value: Value) -> Term | None:
+        """The dense output that is the value, but for its shape."""
+        for output, home in self._homes.items():
+            is_value = output is value or (output.op == "reshape" and output.inputs[0] is value)
+            if is_value and home.view == Strided.dense(output.shape):
+                return replace(home, view=Strided.dense(value.shape))
+        return None
 
     # The nodes of `graph.loops`
 

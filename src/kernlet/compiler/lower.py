@@ -26,8 +26,8 @@ def skeletons(target: Target) -> Any:
 
 def for_target(node: Value, target: Target) -> Value | None:
     """The form of a node that the target's skeletons take."""
-    if node.op == "sort" and target.work_groups and fold.known(node) is None:
-        return ordered.in_passes(node.inputs[0], node.shape[1], node.attrs["descending"])
+    if node.op in ("sort", "scatter") and target.work_groups and fold.known(node) is None:
+        return ordered.in_steps(node)
     return _with_packed_weights(node, target) if node.op == "contract" else None
 
 

@@ -80,6 +80,9 @@ FUNCTIONS: dict[str, Function] = {
     "shift_right": Function(np.right_shift),
     "where": Function(np.where, sizes.select),  # the first operand is bool
     "cast": Function(lambda a: a, lambda a: a),  # to the Value's type; floats truncate and saturate
+    "unfolded": Function(
+        lambda a: None, cost=0
+    ),  # itself; a constant stays as it is, and is read at run time
     "floor": Function(np.floor),
     "rint": Function(np.rint),
     "sqrt": Function(np.sqrt, cost=6),

@@ -1,13 +1,16 @@
-"""The primitives that depend on the order of elements: scan, sort and scatter.
+"""The primitives that depend on the order of elements: scan, sort, scatter and regions.
 
 Each is a short chain of nodes whose work-items are independent and whose loops are short, so that one
-skeleton for each node serves CPUs and GPUs. Only a sort is too slow that way on a CPU, and stays whole there.
+skeleton for each node serves CPUs and GPUs. Sorts and scatters are too slow that way on a CPU, and stay whole
+there.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
@@ -54,8 +57,15 @@ def sort(keys: Value, count: Size, descending: bool = False) -> Value:
     return Value("sort", (keys,), (keys.shape[0], count), dt.int32, {"descending": descending})
 
 
-def in_passes(keys: Value, count: Size, descending: bool = False) -> Value:
-    """`sort` for workers that each place one element."""
+def in_steps(node: Value) -> Value:
+    """A sort or a scatter, for workers that each place one element."""
+    if node.op == "sort":
+        return _in_passes(node.inputs[0], node.shape[1], node.attrs["descending"])
+    x, targets, updates = node.inputs
+    return _by_sorting(x, targets, updates, node.attrs["function"])
+
+
+def _in_passes(keys: Value, count: Size, descending: bool = False) -> Value:
     rows, length = keys.shape
     if descending and isinstance(length, int) and isinstance(count, int) and 0 < 64 * count <= length:
         return _largest_of_many(keys, count, length)
@@ -77,10 +87,10 @@ def _largest_of_many(keys: Value, count: int, length: int) -> Value:
     chunks = -(-length // width)
     padded = p.pad(keys, [(0, 0), (0, chunks * width - length)], p.literal(keys.dtype.lowest, keys.dtype))
     maxima = p.reshape(p.reduce("max", p.reshape(padded, (rows, chunks, width)), [2]), (rows, chunks))
-    best = in_passes(maxima, count, descending=True)
-    best = _picked(best, in_passes(best, count))  # back in the order of their positions, which decides ties
+    best = _in_passes(maxima, count, descending=True)
+    best = _picked(best, _in_passes(best, count))  # back in the order of their positions, which decides ties
     candidates = p.reshape(p.reshape(best, (rows, count, 1)) * width + p.iota(width), (rows, count * width))
-    return _picked(candidates, in_passes(_picked(padded, candidates), count, descending=True))
+    return _picked(candidates, _in_passes(_picked(padded, candidates), count, descending=True))
 
 
 def _picked(x: Value, positions: Value) -> Value:
@@ -90,17 +100,51 @@ def _picked(x: Value, positions: Value) -> Value:
 def scatter(x: Value, targets: Value, updates: Value, function: str | None = None) -> Value:
     """x[rows, width], with each row of `updates` in turn written to the row that int32 `targets` names.
 
-    `function` combines an update with what is there. Targets outside x are skipped. Sorting the targets
-    lets each row find its own updates, so no two workers write to one place.
+    `function` combines an update with what is there. Targets outside x are skipped.
     """
-    rows, (count,) = x.shape[0], targets.shape
-    if count == 0:
+    if targets.shape[0] == 0:
         return x
-    order = p.reshape(sort(p.reshape(targets, (1, count)), count), (count,))
+    if targets.is_constant:  # the sorting folds
+        return _by_sorting(x, targets, updates, function)
+    return Value("scatter", (x, targets, updates), x.shape, x.dtype, {"function": function})
+
+
+def _by_sorting(x: Value, targets: Value, updates: Value, function: str | None) -> Value:
+    """Sorting the targets lets each row find its own updates, so no two workers write to one place."""
+    rows, (count,) = x.shape[0], targets.shape
+    order = p.reshape(
+        (sort if targets.is_constant else _in_passes)(p.reshape(targets, (1, count)), count), (count,)
+    )
     # For each number up to `rows`, how many of the sorted targets are below it.
     bounds = Value("search", (p.gather(targets, [order], (count,)),), (rows + 1,), dt.int32)
     if function is not None:
-        return Value("scatter", (x, updates, order, bounds), x.shape, x.dtype, {"function": function})
+        return Value("combine", (x, updates, order, bounds), x.shape, x.dtype, {"function": function})
     first, end = (p.reshape(p.slice_axis(bounds, 0, start, rows), (rows, 1)) for start in (0, 1))
     last = p.gather(order, [end - 1], (rows, 1))
     return p.where(first < end, p.gather(updates, [last, 1], x.shape), x)
+
+
+class Grid(NamedTuple):
+    """Evenly spaced samples along one axis of an image. The floats broadcast to [regions, cells]."""
+
+    starts: Value
+    steps: Value
+    counts: Value
+    most: Size  # no more samples than this are taken
+
+
+def regions(
+    function: str, x: Value, images: Value, grids: Sequence[Grid], cells: Sequence[int], interpolates: bool
+) -> Value:
+    """[regions, *cells, C]: the "sum" or "max" of each cell's samples of x[N, H, W, C], in int32 `images`.
+
+    A sample is the pixel at its floor. If it `interpolates` it is four weighted pixels, which are 0 more than
+    a pixel outside the image.
+    """
+    tables = [
+        p.expand(table, (*images.shape, count))
+        for grid, count in zip(grids, cells, strict=True)
+        for table in (grid.starts, grid.steps, p.clip(p.cast(grid.counts, dt.int32), 0, grid.most))
+    ]
+    attrs = {"function": function, "most": [grid.most for grid in grids], "interpolates": interpolates}
+    return Value("regions", (x, images, *tables), (*images.shape, *cells, x.shape[3]), x.dtype, attrs)

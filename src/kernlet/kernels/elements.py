@@ -30,6 +30,8 @@ def evaluate(function: str, args: Sequence[Instr], types: Sequence[dt.DType], dt
     b = args[0].builder
     if function == "where":
         return b.select(*args)
+    if function == "unfolded":
+        return args[0]
     if function == "round_operand":
         return intrinsics.round_operand(args[0], dtype)
     args = [

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kernlet.graph.value import Value
 from kernlet.ir.target import Target
-from kernlet.kernels import scan, scatter, sort
+from kernlet.kernels import regions, scan, scatter, sort
 from kernlet.kernels.cpu import sort as cpu_sort
 from kernlet.kernels.emitter import Built
 from kernlet.kernels.terms import Job
@@ -17,7 +17,9 @@ _SKELETONS: dict[str, Callable[..., Built]] = {
     "sort": cpu_sort.sort,
     "merge": sort.merge,
     "search": scatter.search,
-    "scatter": scatter.scatter,
+    "combine": scatter.combine,
+    "scatter": scatter.in_turn,
+    "regions": regions.regions,
 }
 
 

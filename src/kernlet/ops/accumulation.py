@@ -7,17 +7,26 @@ from collections.abc import Sequence
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.quant import Quant
-from kernlet.core.sizes import Shape
+from kernlet.core.sizes import Shape, Size
 from kernlet.graph import ordered
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
 from kernlet.ops.indexing import coordinates, positions
 from kernlet.ops.operands import axis_of, choice, real, require_shape, stored, tensor
+from kernlet.ops.padding import filling
 from kernlet.ops.registry import operator
-from kernlet.ops.shapes import flip
+from kernlet.ops.shapes import flatten, flip, moved, reshape, shape_of
+from kernlet.ops.windows import channels_last, in_layout
 
-_REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
+_REDUCTIONS = {
+    "none": None,
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "min": "minimum",
+    "max": "maximum",
+}
 
 
 @operator()
@@ -74,8 +83,8 @@ def _scattered(x: Value, places: Sequence[Value], listed: Shape, updates: Value,
 def scatter_nd(x: Value, indices: Value, updates: Value, reduction: str = "none") -> Value:
     """A copy of x with `updates` at the coordinates that the last axis of `indices` lists.
 
-    `reduction` may be "add", "mul", "min" or "max", to combine with what is there. Updates apply in their
-    order. Out of range, constant indices are refused and others are skipped.
+    `reduction` may be "add", "sub", "mul", "min" or "max", to combine with what is there. Updates apply in
+    their order. Out of range, constant indices are refused and others are skipped.
     """
     x, indices, updates = tensor(x), tensor(indices), tensor(updates)
     places = coordinates(indices, x.shape)
@@ -98,3 +107,15 @@ def scatter_elements(
     places = [p.iota(length, other, x.rank) for other, length in enumerate(indices.shape)]
     places[axis] = positions(indices, x.shape[axis])
     return _scattered(x, places, indices.shape, updates, reduction)
+
+
+@operator()
+def max_unpool(x: Value, indices: Value, size: Sequence[Size], *, layout: str = "NCHW") -> Value:
+    """Planes of zeros of that `size`, with each element of x at the index that max pooling gave for it."""
+    x, indices = channels_last(x, layout), channels_last(indices, layout, name="indices")
+    require_shape("indices", indices, x.shape)
+    shape = (x.shape[0], *shape_of("size", size), x.shape[-1])
+    require(len(shape) == x.rank, "got size={}, expected {} numbers", size, x.rank - 2)
+    x, indices = (flatten(one, 1, -2) for one in (x, indices))
+    zeros = p.expand(filling(0, x), (shape[0], sizes.product(shape[1:-1]), shape[-1]))
+    return in_layout(reshape(scatter_elements(moved(zeros, x, [1]), indices, x, 1), shape), layout)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 from typing import Any
 
@@ -15,7 +16,7 @@ from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
 from kernlet.ops.activations import Activation, activate
 from kernlet.ops.casts import saturates, saturating_cast
-from kernlet.ops.operands import Operand, Result, tensor
+from kernlet.ops.operands import Operand, Result, choice, number, tensor
 from kernlet.ops.promotion import as_numbers, elementwise, promote, result_of
 from kernlet.ops.registry import operator
 
@@ -134,6 +135,62 @@ def bias_add(
     alike = x.quant is not None or (bias.dtype is x.dtype and bias.quant is None)
     require(alike, "got a {} bias for a {} input, expected the same type", bias.dtype, x.dtype)
     return add(x, p.with_quant(p.reshape(bias, x.shape[-1:]), bias.quant), activation=activation, quant=quant)
+
+
+@operator()
+def scaled_multiply(
+    a: Value,
+    b: Value,
+    scale: float,
+    *,
+    rounding: str = "zero",
+    overflow: str = "wrap",
+    dtype: Any = None,
+    quant: Quant | None = None,
+) -> Value:
+    """a * b * scale, rounded once. The other options are those of `add`.
+
+    For plain integers, of up to 32 bits, the scale is 1 over a whole number, and `rounding` is towards "zero"
+    or to the "nearest", with ties away from zero.
+    """
+    result, scale, saturate = result_of(a, b), number("scale", scale), saturates(overflow)
+    to_nearest = choice("rounding", rounding, ("zero", "nearest")) == "nearest"
+    if result.quant or result.dtype.is_float:
+        product = as_numbers(a, result) * as_numbers(b, result) * scale
+        dtype = result.dtype if dtype is None else dt.parse(dtype)
+        return Result(dtype, None if dtype.is_float else result.quant).store(product, quant)
+    require(
+        result.dtype.is_integer and result.dtype.size < 8,
+        "got {}, expected integers of up to 32 bits",
+        result.dtype,
+    )
+    divisor = builtins.round(1 / scale) if 2**-30 <= scale <= 1 else 0
+    require(abs(divisor * scale - 1) < 1e-6, "got scale={}, expected 1 over a whole number", scale)
+    wide = dt.integer(max(2 * result.dtype.size, 4), result.dtype.is_signed)
+    product = p.cast(a, wide) * p.cast(b, wide)
+    quotient = product / divisor
+    if to_nearest:
+        quotient = quotient + (product - quotient * divisor) * 2 / divisor
+    result = Result(result.dtype if dtype is None else dt.parse(dtype))
+    return result.store(saturating_cast(quotient, result.dtype) if saturate else quotient, quant)
+
+
+@operator()
+def add_multiply_add(
+    a: Value,
+    b: Value,
+    factor: Value,
+    addend: Value,
+    *,
+    activation: Activation | str | None = None,
+    quant: Quant | None = None,
+    sum_quant: Quant | None = None,
+) -> tuple[Value, Value]:
+    """a + b, and (a + b) * factor + addend with the activation: a residual sum and its batch norm."""
+    result = result_of(a, b, factor, addend)
+    total = as_numbers(a, result) + as_numbers(b, result)
+    scaled = total * as_numbers(factor, result) + as_numbers(addend, result)
+    return result.store(total, sum_quant), result.store(activate(scaled, activation), quant)
 
 
 @operator()

@@ -93,3 +93,14 @@ def batch_to_space(
     result = moved(p.reshape(woven, (woven.shape[0], *lengths, *x.shape[count + 1 :])), x, range(count + 1))
     cuts = [(-before, -after) for before, after in pairs_of(crops, count)]
     return in_layout(pad(result, [(0, 0), *cuts, *[(0, 0)] * (x.rank - count - 1)]), layout)
+
+
+@operator()
+def channel_shuffle(x: Value, groups: int, *, layout: str = "NCHW") -> Value:
+    """Interleaves groups of channels: the first of each group, then the second of each, and so on."""
+    x, groups = channels_last(x, layout), whole("groups", groups, 1)
+    *others, channels = x.shape
+    require(sizes.equal(channels % groups, 0), "got {} channels, expected a multiple of {}", channels, groups)
+    split = p.reshape(x, (*others, groups, channels // groups))
+    shuffled = p.reshape(p.transpose(split, (*range(x.rank - 1), x.rank, x.rank - 1)), x.shape)
+    return in_layout(moved(shuffled, x, [x.rank - 1]), layout)

@@ -154,7 +154,7 @@ def transposed_convolution(
     activation: Activation | str | None = None,
     quant: Quant | None = None,
 ) -> Value:
-    """`conv_transpose1d` or `conv_transpose2d`, by the number of spatial axes. Negative padding extends.
+    """`conv_transpose2d` over that many spatial axes. Negative padding extends.
 
     Output stride * q + r sums x[q - j] * w[stride * j + r] over j. So each phase r is an ordinary
     convolution with every stride-th tap, and one convolution with more filters computes them all.
@@ -301,4 +301,25 @@ def conv_transpose2d(
     """
     return transposed_convolution(
         2, x, weight, bias, stride, padding, output_padding, groups, dilation, layout, activation, quant
+    )
+
+
+@operator(static=("weight", "bias"))
+def conv_transpose3d(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: Any = 0,
+    output_padding: int | Sequence[int] = 0,
+    groups: int = 1,
+    dilation: int | Sequence[int] = 1,
+    *,
+    layout: str = "NCHW",
+    activation: Activation | str | None = None,
+    quant: Quant | None = None,
+) -> Value:
+    """`conv_transpose2d` for x[N, C, D, H, W] and weight[C, O / groups, KD, KH, KW]."""
+    return transposed_convolution(
+        3, x, weight, bias, stride, padding, output_padding, groups, dilation, layout, activation, quant
     )

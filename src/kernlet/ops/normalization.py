@@ -252,3 +252,30 @@ def group_norm(
     split = p.reshape(numbers, (*shape[:channels], groups, shape[channels] // groups, *shape[channels + 1 :]))
     standard = _standardized(split, [axis for axis in range(1, split.rank) if axis != channels], epsilon)
     return stored(_scaled(p.reshape(standard, shape), weight, bias, channels), x, quant)
+
+
+@operator()
+def fold_batch_norm(
+    filters: Value,
+    filter_bias: Value | None,
+    mean: Value,
+    variance: Value,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-5,
+) -> tuple[Value, Value]:
+    """The filters[O, ...] and bias of a layer that does the work of the `batch_norm` after it as well.
+
+    `configure` and `load` do this by themselves.
+    """
+    numbers = real_floats(filters, "filters")
+    require(numbers.rank > 0, "got scalar filters, expected an axis of outputs")
+    zeros = p.full(numbers.shape[:1], 0, numbers.dtype)
+    offset = zeros if filter_bias is None else real_floats(filter_bias, "a bias")
+    folded = [
+        p.reshape(batch_norm(p.reshape(x, (1, *x.shape)), *parameters, epsilon=epsilon), x.shape)
+        for x, parameters in [(numbers, (zeros, variance, weight)), (offset, (mean, variance, weight, bias))]
+    ]
+    dtype = filters.dtype if filters.dtype.is_float else numbers.dtype
+    return p.cast(folded[0], dtype), p.cast(folded[1], dtype)

@@ -26,7 +26,7 @@ def pairs_of(padding: Any, count: int) -> list[tuple[Size, Size]]:
     return [(size("padding", before), size("padding", after)) for before, after in pairs]
 
 
-def _fill(value: Operand, x: Value) -> Value:
+def filling(value: Operand, x: Value) -> Value:
     """What x would store for `value`: a scalar, or one number for each channel that has its own scale."""
     if isinstance(value, Value):
         require(
@@ -80,7 +80,7 @@ def pad(x: Value, padding: Any, mode: str = "constant", value: Operand = 0) -> V
     if not changed:
         return x
     if mode == "constant":
-        fill = _fill(value, x)
+        fill = filling(value, x)
         if fill.rank == 0:
             return moved(p.pad(x, pairs, fill), x, changed)
         inside = p.pad(p.full(x.shape, True, dt.bool_), pairs, p.literal(False, dt.bool_))
@@ -99,7 +99,7 @@ def _triangle(x: Value, k: Operand, *, upper: bool) -> Value:
     require(k.dtype.is_integer, "got k of type {}, expected a whole number", k.dtype)
     offset = p.cast(p.clip(p.cast(p.reshape(k, ()), dt.int64), dt.int32.lowest, dt.int32.highest), dt.int32)
     diagonal = p.iota(x.shape[-1], 1, 2) - p.iota(x.shape[-2], 0, 2)
-    return moved(p.where(diagonal >= offset if upper else diagonal <= offset, x, _fill(0, x)), x)
+    return moved(p.where(diagonal >= offset if upper else diagonal <= offset, x, filling(0, x)), x)
 
 
 @operator()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,7 +14,9 @@ from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
 from kernlet.ops.operands import axis_of, size, tensor
+from kernlet.ops.padding import filling
 from kernlet.ops.registry import operator
+from kernlet.ops.shapes import shape_of
 
 
 @operator()
@@ -49,3 +52,9 @@ def one_hot(indices: Value, depth: Size, axis: int = -1, *, dtype: Any = "float3
     spread = p.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
     hot = p.apply("equal", p.cast(spread, common), p.cast(p.iota(depth, axis, spread.rank), common))
     return p.cast(hot, dt.parse(dtype))
+
+
+@operator()
+def full(shape: Sequence[Size] | Size, value: float, *, dtype: Any = "float32") -> Value:
+    """A tensor in which every element is `value`."""
+    return p.expand(filling(value, p.literal(0, dt.parse(dtype))), shape_of("shape", shape))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.quant import Quant
-from kernlet.core.sizes import Size
+from kernlet.core.sizes import Shape, Size
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
@@ -33,10 +34,9 @@ def _inside(position: Value, length: Size, padding: str, align_corners: bool) ->
 
 
 def _taps(
-    coordinate: Value, length: Size, mode: str, padding: str, align_corners: bool
+    source: Value, length: Size, mode: str, padding: str, align_corners: bool
 ) -> list[tuple[Value, Value]]:
-    """The int32 positions on one axis that a coordinate reads, with their weights."""
-    source = (coordinate + 1) * 0.5 * (length - 1) if align_corners else ((coordinate + 1) * length - 1) * 0.5
+    """The int32 positions on one axis that a place among its pixels reads, with their weights."""
     if mode != "cubic":
         source = _inside(source, length, padding, align_corners)
     if mode == "nearest":
@@ -48,6 +48,27 @@ def _taps(
     if mode == "cubic":
         taps = [(_inside(place, length, padding, align_corners), weight) for place, weight in taps]
     return [(p.cast(at, dt.int32), p.where((at >= 0) & (at < length), weight, 0)) for at, weight in taps]
+
+
+def sampled(
+    image: Value,
+    sources: Sequence[Value],
+    shape: Shape,
+    mode: str = "linear",
+    padding: str = "zeros",
+    align_corners: bool = False,
+) -> Value:
+    """image[N, ..., C] between its pixels. The place on each axis broadcasts to `shape`, [N, ..., C]."""
+    axes = [
+        _taps(*pair, mode, padding, align_corners) for pair in zip(sources, image.shape[1:-1], strict=True)
+    ]
+    terms = []
+    for corner in itertools.product(*axes):
+        places, (weight, *others) = zip(*corner, strict=True)
+        for other in others:
+            weight = weight * other
+        terms.append(p.gather(image, [0, *places, len(shape) - 1], shape) * weight)
+    return sum(terms[1:], terms[0])
 
 
 @operator(static=("grid",))
@@ -76,12 +97,9 @@ def grid_sample(
         choice("padding", padding, ("zeros", "border", "reflection")),
         flag("align_corners", align_corners),
     )
-    grid, shape = p.cast(grid, image.dtype), (*grid.shape[:-1], channels)
-    axes = [_taps(index(grid, (..., -1 - axis, None)), size, *options) for axis, size in enumerate(lengths)]
-    terms = []
-    for corner in itertools.product(*axes):
-        places, (weight, *others) = zip(*corner, strict=True)
-        for other in others:
-            weight = weight * other
-        terms.append(p.gather(image, [0, *places, image.rank - 1], shape) * weight)
-    return from_floats(in_layout(sum(terms[1:], terms[0]), layout), tensor(x), quant)
+    sources = []
+    for axis, length in enumerate(lengths):
+        span = p.cast(index(grid, (..., -1 - axis, None)), image.dtype) + 1
+        sources.append(span * 0.5 * (length - 1) if align_corners else (span * length - 1) * 0.5)
+    result = sampled(image, sources, (*grid.shape[:-1], channels), *options)
+    return from_floats(in_layout(result, layout), tensor(x), quant)
