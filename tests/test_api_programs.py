@@ -71,7 +71,7 @@ def test_validate_knows_a_devices_types(device):
 
 
 def test_validate_knows_a_devices_limits(gpu):
-    too_large = Info((gpu.limits.allocation_bytes // 4 + 4,), "float32")
+    too_large = Info((gpu.limits.allocations * gpu.limits.allocation_bytes // 4 + 4,), "float32")
     assert kl.validate(kl.relu, too_large)
     assert "expected" in kl.validate(kl.relu, too_large, device=gpu).message
 

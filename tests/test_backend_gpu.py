@@ -152,8 +152,9 @@ def test_forced_limits(spec):
     assert small.target.max_group_size == 32
     assert small.fingerprint != usual.fingerprint
     assert call(add_111(small, 100), np.zeros(100, np.int32)).tolist() == [111] * 100
-    with pytest.raises(UnsupportedError, match="4097 bytes, expected at most 4096"):
-        small.allocate(4097)
+    if spec not in GLES:  # where the limit is on one storage block
+        with pytest.raises(UnsupportedError, match="4097 bytes, expected at most 4096"):
+            small.allocate(4097)
     with pytest.raises(ValidationError, match="'groups=3' in KERNLET_GPU_LIMITS"):
         limited_device(spec, "groups=3")
 
@@ -268,6 +269,16 @@ def test_a_display_opens_without_device_enumeration(spec):
         print(discover()[0].kind)
     """
     assert run_python(code).split() == ["gles"]
+
+
+@pytest.mark.parametrize("spec", GLES)
+def test_the_default_display_is_the_last_route(spec):
+    code = """
+        from kernlet.backends.gles import api, discover
+        api.egl.eglQueryString = lambda display, name: None  # as in a driver without client extensions
+        print(discover()[0].kind)
+    """
+    assert run_python(code, EGL_PLATFORM="surfaceless").split() == ["gles"]
 
 
 @pytest.mark.parametrize("spec", GPUS)

@@ -201,8 +201,6 @@ def test_weights_and_arena_may_exceed_a_storage_block(spec):
         return matmul(branches[0], weights[1]) + matmul(branches[1], weights[0]) + branches[2] * branches[0]
 
     check(Case("", network, [floats(120, 100)], lambda x: network(x, np.matmul), atol=1e-3), device)
-    with pytest.raises(kl.UnsupportedError, match="68000 bytes of one buffer, expected at most 65536"):
-        kl.relu(floats(17000), device=device)
 
 
 @pytest.mark.parametrize("shape", [(2**22,), (2**22, 2), (2, 2**22)])

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kernlet.api.adopt import adopt
 from kernlet.api.dlpack import from_dlpack
 from kernlet.api.load import load
 from kernlet.api.program import Program
@@ -24,6 +25,7 @@ __all__ = [
     "TensorInfo",
     "UnsupportedError",
     "ValidationError",
+    "adopt",
     "device",
     "devices",
     "from_dlpack",

@@ -7,15 +7,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernlet.api.options import checked_precision, checked_threads
+from kernlet.api import tuning
+from kernlet.api.fastest import fastest
+from kernlet.api.options import checked_device, checked_precision, checked_threads, checked_tune
 from kernlet.api.program import Program
 from kernlet.api.traced import Traced, as_value, trace
 from kernlet.backends import registry
+from kernlet.backends.device import Device
 from kernlet.compiler import planner
+from kernlet.core import cache
 from kernlet.core.errors import Error, ValidationError
 from kernlet.core.info import TensorInfo
 from kernlet.graph.tracing import Graph
-from kernlet.graph.value import Value
+from kernlet.graph.value import Value, in_order
 
 
 @dataclass(frozen=True)
@@ -71,9 +75,8 @@ def validate(function: Callable[..., Any], *infos: Any, device: Any = None, **ke
         if device is not None:
             chosen = registry.device(device)
             for _, kernels in planner.schedule(graph, chosen.target):
-                for storage in (storage for built in kernels for storage in built.storages):
-                    if isinstance(storage.nbytes, int):
-                        chosen.check_allocation(storage.nbytes)
+                for built in kernels:
+                    chosen.check_kernel([one.nbytes for one in built.storages if isinstance(one.nbytes, int)])
     except Error as error:
         return Status(str(error))
     return Status()
@@ -85,15 +88,24 @@ def configure(
     device: Any = "cpu",
     threads: int | None = None,
     precision: Any = None,
+    tune: bool | float = False,
     **keywords: Any,
 ) -> Program:
     """Compiles a function of operators for inputs like `infos`, copying the arrays that it captures.
 
     `precision` allows convolutions and matrix products to round their operands to bfloat16 or float16.
+    `tune` searches for faster kernels, for 30 seconds or as many as it says. `device="auto"` is the fastest.
     """
-    threads, half = checked_threads(threads), checked_precision(precision)
+    threads, half, budget = checked_threads(threads), checked_precision(precision), checked_tune(tune)
     graph = _graph(function, infos, keywords)
-    chosen = registry.device(device)
     name = getattr(function, "__name__", "<lambda>")
-    plan = planner.plan(graph, chosen, half=half)
-    return Program(plan, chosen, threads, "program" if name == "<lambda>" else name)
+
+    def program_on(chosen: Device) -> Program:
+        plan = tuning.plan(graph, chosen, half, threads, budget)
+        return Program(plan, chosen, threads, "program" if name == "<lambda>" else name)
+
+    if chosen := checked_device(device):
+        return program_on(chosen)
+    values = in_order([*graph.inputs.values(), *graph.outputs.values()])
+    outline = [(value.op, value) for value in values]  # as text, with types and shapes
+    return fastest(cache.key(outline, half, threads, budget), program_on, half is not None)

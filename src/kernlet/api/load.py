@@ -8,9 +8,9 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from kernlet.api.options import checked_precision, checked_threads
+from kernlet.api.options import checked_device, checked_precision, checked_threads, checked_tune
 from kernlet.api.program import Program
-from kernlet.backends import registry
+from kernlet.backends.device import Device
 from kernlet.core import cache
 from kernlet.core.errors import UnsupportedError, ValidationError
 from kernlet.core.files import ExternalFiles, mapped
@@ -29,32 +29,43 @@ def load(
     shapes: Mapping[str, Sequence[int]] | None = None,
     outputs: Sequence[str] | None = None,
     signature: str | None = None,
+    tune: bool | float = False,
 ) -> Program:
     """Compiles an ONNX or TFLite model, or finds it in the cache.
 
     `shapes` pins the sizes of inputs, `outputs` names any tensors of the model as its results, and
-    `signature` picks one of a TFLite file's functions. `precision` is as for `configure`.
+    `signature` picks one of a TFLite file's functions. The other options are as for `configure`.
     """
-    chosen, threads = registry.device(device), checked_threads(threads)
+    chosen, threads, budget = checked_device(device), checked_threads(threads), checked_tune(tune)
     options = (_checked_shapes(shapes), _checked_outputs(outputs), _checked_signature(signature))
     half = checked_precision(precision)
     data, files = _opened(model)
-    name = cache.key("plan", chosen.fingerprint, data, options, half)
+    request = cache.key(data, options, half)
 
-    # Only a reader can tell which other files a model needs, so the cache keeps their names too.
-    list_name = cache.key("external files", name)
-    locations = json.loads(bytes(cache.read(list_name) or b"[]"))
-    if (plan := plans.load(_with_files(name, files, locations))) is None:
-        from kernlet.compiler import planner
+    def program_on(chosen: Device) -> Program:
+        name = cache.key("plan", chosen.fingerprint, request)
+        # Only a reader can tell which other files a model needs, so the cache keeps their names too.
+        list_name = cache.key("external files", name)
+        whole_name = _with_files(name, files, json.loads(bytes(cache.read(list_name) or b"[]")))
+        is_tuned = not budget or cache.read(cache.key("tuned", whole_name, budget)) is not None
+        if not is_tuned or (plan := plans.load(whole_name)) is None:
+            from kernlet.api import tuning
 
-        graph = _read(data, files, *options)
-        name = _with_files(name, files, files.opened)
-        plan = planner.plan(graph, chosen, half=half)
-        plans.save(name, plan)
-        gc.collect()  # the compiler's garbage, which would otherwise stall some later call
-        if files.opened:
-            cache.write(list_name, [json.dumps(list(files.opened)).encode()])
-    return Program(plan, chosen, threads, "model")
+            plan = tuning.plan(_read(data, files, *options), chosen, half, threads, budget)
+            whole_name = _with_files(name, files, files.opened)
+            plans.save(whole_name, plan)
+            if files.opened:
+                cache.write(list_name, [json.dumps(list(files.opened)).encode()])
+            if budget:
+                cache.write(cache.key("tuned", whole_name, budget), [])
+            gc.collect()  # the compiler's garbage, which would otherwise stall some later call
+        return Program(plan, chosen, threads, "model")
+
+    if chosen:
+        return program_on(chosen)
+    from kernlet.api.fastest import fastest
+
+    return fastest(cache.key(request, threads, budget), program_on, half is not None)
 
 
 def _with_files(name: str, files: ExternalFiles, locations: Iterable[str]) -> str:

@@ -50,14 +50,14 @@ class Tensor(Arithmetic):
             or not self.size
             or all(
                 size == 1 or stride == dense
-                for size, stride, dense in zip(shape, strides, _dense_strides(shape), strict=True)
+                for size, stride, dense in zip(shape, strides, dense_strides(shape), strict=True)
             )
         )
         self._strides = strides
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return _dense_strides(self.shape) if self._strides is None else self._strides
+        return dense_strides(self.shape) if self._strides is None else self._strides
 
     @property
     def ndim(self) -> int:
@@ -86,11 +86,9 @@ class Tensor(Arithmetic):
         if self.device.shares_host_arrays:
             strides = None if self.is_dense else [stride * size for stride in self.strides]
             return np.ndarray(self.shape, self.dtype, self.memory, self.offset * size, strides)
-        return (
-            Region(self.memory, self.offset * size)
-            if self.is_dense and self.offset * size % 16 == 0
-            else None
-        )
+        start = self.offset * size
+        is_whole = start % 16 == 0 and start + self.nbytes <= self.memory.direct_bytes
+        return Region(self.memory, start) if self.is_dense and is_whole else None
 
     @property
     def span(self) -> tuple[int, int]:
@@ -166,7 +164,7 @@ class Tensor(Arithmetic):
         return Tensor(self.device, tuple(shape), self.dtype, quant, self.memory, tuple(strides), offset)
 
 
-def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from kernlet.backends.pool import Pool
+from kernlet.core.errors import ValidationError
 
 if TYPE_CHECKING:
     from kernlet.ir.nodes import Kernel
@@ -125,6 +126,17 @@ class Device(ABC):
     def locate(self, memory: Any) -> tuple[object, int]:
         """A range of addresses, and where the memory starts in it. Only memory of one range can overlap."""
         return id(memory), 0
+
+    def check_kernel(self, extents: Sequence[int]) -> None:
+        """The same for the bytes of all the buffers that one kernel uses."""
+        for nbytes in extents:
+            self.check_allocation(nbytes)
+
+    def adopt(self, buffer: Any, events: Sequence[Any]) -> tuple[Any, int, int]:
+        """The memory that holds a caller's buffer, and between which bytes. Work waits for the `events`."""
+        raise ValidationError(
+            f"adopt: got {self}, expected the device of a pyopencl queue, or 'gles:current'"
+        )
 
     def default_threads(self) -> int:
         return 1

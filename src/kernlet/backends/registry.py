@@ -47,11 +47,13 @@ def device(spec: Any = "cpu") -> Device:
         return _backend("opencl").adopt(spec)
     if hasattr(spec, "__cuda_stream__"):
         return _backend("cuda").adopt(spec, _of_kind("cuda"))
+    if isinstance(spec, str) and spec == "gles:current":  # the thread's EGL context
+        return _backend("gles").adopt_current()
     kind, colon, position = spec.partition(":") if isinstance(spec, str) else (None, "", "")
     if kind not in KINDS or (colon and not position.isdecimal()):
         raise ValidationError(
             f"got the device {spec!r}, expected one of {', '.join(KINDS)}, perhaps with a number "
-            "as in 'opencl:1', a pyopencl queue or a CUDA stream"
+            "as in 'opencl:1', 'gles:current', a pyopencl queue or a CUDA stream"
         )
     found = _of_kind(kind)
     if int(position or 0) >= len(found):

@@ -89,5 +89,9 @@ def is_shared(value: Value) -> bool:
     return value in _graph.get().shared
 
 
+def current_graph() -> Graph:
+    return _graph.get()
+
+
 def is_tracing() -> bool:
     return _graph.get(None) is not None

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
+from kernlet.graph.tracing import Graph, current_graph
 from kernlet.kernels.emitter import Built
 from kernlet.kernels.terms import Job
 
@@ -16,6 +17,7 @@ Option = TypeVar("Option")
 class Choice(NamedTuple):
     key: str  # equal for jobs that the same option suits
     job: Job
+    graph: Graph  # whose checks its sizes must pass
     ranked: Sequence[Any]
     build: Callable[[Any], list[Built]]
 
@@ -31,7 +33,7 @@ def best(
     The text of `problem` tells what else than the job's shape matters. Equal problems have equal options.
     """
     winners, met = _tuned.get(({}, []))
-    choice = Choice(repr((problem, job.shape, len(ranked))), job, ranked, build)
+    choice = Choice(repr((problem, job.shape, len(ranked))), job, current_graph(), ranked, build)
     met.append(choice)
     return build(ranked[winners.get(choice.key, 0)])
 

@@ -33,18 +33,21 @@ GL_OUT_OF_MEMORY = 0x0505
 GL_RENDERER = 0x1F01
 GL_VERSION = 0x1F02
 GL_EXTENSIONS = 0x1F03
-GL_MAJOR_VERSION = 0x821B
-GL_MINOR_VERSION = 0x821C
 GL_PROGRAM_BINARY_RETRIEVABLE_HINT = 0x8257
 GL_MAX_COMPUTE_SHARED_MEMORY_SIZE = 0x8262
 GL_PROGRAM_BINARY_LENGTH = 0x8741
+GL_BUFFER_SIZE = 0x8764
 GL_NUM_PROGRAM_BINARY_FORMATS = 0x87FE
 GL_STREAM_READ = 0x88E1
 GL_STATIC_DRAW = 0x88E4
 GL_LINK_STATUS = 0x8B82
+GL_CURRENT_PROGRAM = 0x8B8D
 GL_COPY_READ_BUFFER = 0x8F36
 GL_COPY_WRITE_BUFFER = 0x8F37
 GL_SHADER_STORAGE_BUFFER = 0x90D2
+GL_SHADER_STORAGE_BUFFER_BINDING = 0x90D3
+GL_SHADER_STORAGE_BUFFER_START = 0x90D4
+GL_SHADER_STORAGE_BUFFER_SIZE = 0x90D5
 GL_MAX_COMPUTE_SHADER_STORAGE_BLOCKS = 0x90DB
 GL_MAX_SHADER_STORAGE_BUFFER_BINDINGS = 0x90DD
 GL_MAX_SHADER_STORAGE_BLOCK_SIZE = 0x90DE
@@ -55,9 +58,12 @@ GL_MAP_READ_BIT = 0x1
 GL_MAP_WRITE_BIT = 0x2
 GL_MAP_PERSISTENT_BIT = 0x40
 GL_MAP_COHERENT_BIT = 0x80
+GL_DYNAMIC_STORAGE_BIT = 0x100
 GL_CLIENT_STORAGE_BIT = 0x200
 GL_BUFFER_UPDATE_BARRIER_BIT = 0x200
 GL_SHADER_STORAGE_BARRIER_BIT = 0x2000
+GL_CLIENT_MAPPED_BUFFER_BARRIER_BIT = 0x4000
+GL_ALL_BARRIER_BITS = 0xFFFFFFFF
 
 _EGL: dict[str, tuple[Any, ...]] = {
     "eglGetError": (c_int,),
@@ -80,7 +86,15 @@ _GL: dict[str, tuple[Any, ...]] = {
     "glGetString": (c_char_p, c_uint),
     "glGetInteger64v": (None, c_uint, c_void_p),
     "glGetIntegeri_v": (None, c_uint, c_uint, c_void_p),
+    "glGetInteger64i_v": (None, c_uint, c_uint, c_void_p),
+    "glFlush": (None,),
     "glFinish": (None,),
+    "glIsBuffer": (c_ubyte, c_uint),
+    "glIsShader": (c_ubyte, c_uint),
+    "glIsProgram": (c_ubyte, c_uint),
+    "glGetBufferParameteri64v": (None, c_uint, c_uint, c_void_p),
+    "glBindBufferBase": (None, c_uint, c_uint, c_uint),
+    "glGetShaderSource": (None, c_uint, c_int, c_void_p, c_void_p),
     "glGenBuffers": (None, c_int, c_void_p),
     "glDeleteBuffers": (None, c_int, c_void_p),
     "glBindBuffer": (None, c_uint, c_uint),
@@ -121,9 +135,17 @@ except (OSError, AttributeError) as error:
     raise DeviceError(f"OpenGL ES 3.1 could not be loaded ({error}): {ADVICE}") from error
 
 
+def take_errors() -> None:
+    """Clears the driver's error flags, of which it may have one for each kind."""
+    for _ in range(8):  # a lost context may never stop giving errors
+        if not gl.glGetError():
+            return
+
+
 def check(doing: str) -> None:
     """Raises if a call has failed since the last check."""
     if code := gl.glGetError():
+        take_errors()
         reason = "out of memory" if code == GL_OUT_OF_MEMORY else f"error {code:#x}"
         raise DeviceError(f"OpenGL ES failed to {doing}: {reason}")
 
@@ -133,7 +155,7 @@ def map_for_ever(binding: int, nbytes: int) -> int:
     access = GL_MAP_READ_BIT | GL_MAP_WRITE_BIT | GL_MAP_PERSISTENT_BIT | GL_MAP_COHERENT_BIT
     address = egl.eglGetProcAddress(b"glBufferStorageEXT")
     PYFUNCTYPE(None, c_uint, c_ssize_t, c_void_p, c_uint)(address)(
-        binding, nbytes, None, access | GL_CLIENT_STORAGE_BIT
+        binding, nbytes, None, access | GL_DYNAMIC_STORAGE_BIT | GL_CLIENT_STORAGE_BIT
     )
     mapped = gl.glMapBufferRange(binding, 0, nbytes, access)
     check("map memory")

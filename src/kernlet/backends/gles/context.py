@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from ctypes import byref, c_int, c_int64, c_void_p
 
@@ -12,57 +14,67 @@ from kernlet.backends.gles import api
 from kernlet.backends.gles.api import egl, egl_error, gl
 from kernlet.backends.gpu.device import DriverLock
 from kernlet.backends.gpu.library import release_with
+from kernlet.core.errors import DeviceError
 
 
-class Context(DriverLock):
-    """It is current while it is held. Afterwards the thread has whatever context it had before."""
+class Context(DriverLock, ABC):
+    """It is current while it is held."""
 
-    def __init__(self, display: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        _spare_the_parent()
-        self._display = display
-        self._handle = _create_context(display)
-        release_with(self, egl.eglDestroyContext, display, self._handle)
         self._depth = 0
-        self._before: tuple[int | None, ...] = ()
         self._garbage: list[tuple[Callable[[int], None], int]] = []
+
+    @property
+    def binding_points(self) -> int:
+        """For storage buffers, that Kernlet may use."""
+        return integer(api.GL_MAX_SHADER_STORAGE_BUFFER_BINDINGS)
+
+    @abstractmethod
+    def _arrive(self) -> None: ...
+
+    @abstractmethod
+    def _depart(self) -> None:
+        """Undoes all that the caller could notice."""
+
+    @abstractmethod
+    def _collect_now(self) -> None:
+        """The garbage collector calls this on any thread at any point, so it must never wait."""
 
     def __enter__(self) -> None:
         super().__enter__()
         self._depth += 1
         if self._depth > 1:
             return
-        self._before = (self._display, None, None, None)
         try:
-            if context := egl.eglGetCurrentContext():
-                surfaces = map(egl.eglGetCurrentSurface, (api.EGL_DRAW, api.EGL_READ))
-                self._before = (egl.eglGetCurrentDisplay(), *surfaces, context)
-            if not egl.eglMakeCurrent(self._display, None, None, self._handle):
-                raise egl_error("make a context current")
-            self._collect()
+            self._arrive()
         except BaseException:
-            self._leave()
+            self._release()
+            raise
+        try:
+            self._collect()
+        except BaseException:  # an interrupt must not leave the context held
+            self.__exit__()
             raise
 
     def __exit__(self, *exception: object) -> None:
         try:
             if self._depth == 1:
-                self._collect()
+                try:
+                    self._collect()
+                finally:
+                    self._depart()
         finally:
-            self._leave()
+            self._release()
+
+    def _release(self) -> None:
+        self._depth -= 1
+        super().__exit__()
 
     def _collect(self) -> None:
         while self._garbage:
             delete, name = self._garbage.pop()
             delete(name)
-
-    def _leave(self) -> None:
-        try:
-            if self._depth == 1:
-                egl.eglMakeCurrent(*self._before)  # which also flushes our commands
-        finally:
-            self._depth -= 1
-            super().__exit__()
 
     def delete_with(
         self, owner: object, delete: Callable[[int], None], name: int, soon: bool = False
@@ -71,9 +83,34 @@ class Context(DriverLock):
         release_with(owner, self._discard, delete, name, soon)
 
     def _discard(self, delete: Callable[[int], None], name: int, soon: bool) -> None:
-        # The garbage collector calls this on any thread at any point, so it must never wait.
         self._garbage.append((delete, name))
-        if soon and self._lock.acquire(blocking=False):
+        if soon:
+            self._collect_now()
+
+
+class OwnContext(Context):
+    """After each use, the thread has whatever context it had before."""
+
+    def __init__(self, display: int) -> None:
+        super().__init__()
+        _spare_the_parent()
+        self._display = display
+        self._handle = _create_context(display)
+        release_with(self, egl.eglDestroyContext, display, self._handle)
+
+    def _arrive(self) -> None:
+        self._before: tuple[int | None, ...] = (self._display, None, None, None)
+        if context := egl.eglGetCurrentContext():
+            surfaces = map(egl.eglGetCurrentSurface, (api.EGL_DRAW, api.EGL_READ))
+            self._before = (egl.eglGetCurrentDisplay(), *surfaces, context)
+        if not egl.eglMakeCurrent(self._display, None, None, self._handle):
+            raise egl_error("make a context current")
+
+    def _depart(self) -> None:
+        egl.eglMakeCurrent(*self._before)  # which also flushes our commands
+
+    def _collect_now(self) -> None:
+        if self._lock.acquire(blocking=False):
             try:
                 with self:
                     pass
@@ -118,6 +155,12 @@ def _create_context(display: int) -> int:
 
 def _attributes(*pairs: int) -> object:
     return (c_int * (len(pairs) + 1))(*pairs, api.EGL_NONE)
+
+
+def require_compute() -> None:
+    name, version = ((gl.glGetString(text) or b"").decode() for text in (api.GL_RENDERER, api.GL_VERSION))
+    if not re.match(r"OpenGL ES (3\.[1-9]|[4-9])", version):
+        raise DeviceError(f"{name} has {version}, expected OpenGL ES 3.1 or later")
 
 
 def integer(name: int) -> int:

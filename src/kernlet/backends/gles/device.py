@@ -1,30 +1,37 @@
-"""An OpenGL ES device: one context of its own."""
+"""An OpenGL ES device: one context, its own or the caller's."""
 
 from __future__ import annotations
 
 import ctypes
+import threading
+import weakref
 from collections.abc import Sequence
-from ctypes import byref, c_int, c_uint
+from ctypes import byref, c_int, c_int64, c_uint
 from functools import cached_property
-from typing import TYPE_CHECKING
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kernlet.backends.device import Device, Launch
 from kernlet.backends.gles import api, displays
 from kernlet.backends.gles.api import check, gl
-from kernlet.backends.gles.context import Context, integer
-from kernlet.backends.gles.launches import CallList
+from kernlet.backends.gles.borrowed import BorrowedContext
+from kernlet.backends.gles.context import Context, OwnContext, integer, require_compute
 from kernlet.backends.gles.programs import Program, compile_all, load_all
-from kernlet.backends.gpu.device import STAGING_BYTES, WIDEST_ACCESS, GpuDevice, Memory
+from kernlet.backends.gles.windows import WindowedList, check_blocks
+from kernlet.backends.gpu import watchdog
+from kernlet.backends.gpu.device import INDEX_LIMIT, STAGING_BYTES, WIDEST_ACCESS, GpuDevice, Memory
 from kernlet.backends.gpu.limits import Limits, registers
-from kernlet.core.errors import DeviceError
+from kernlet.core.errors import DeviceError, UnsupportedError, ValidationError
 from kernlet.ir.target import Target
 
 if TYPE_CHECKING:
     from kernlet.ir.nodes import Kernel
 
 _SOFTWARE = ("llvmpipe", "softpipe", "swiftshader")
+# OpenGL ES does not tell whether a GPU has memory of its own. These have none.
+_INTEGRATED = ("adreno", "apple", "hd graphics", "iris", "mali", "powervr", "tegra", "v3d", "vivante")
 # llvmpipe silently stops an invocation after 65,535 passes through loops, and leaving a loop takes one.
 _LLVMPIPE_LOOP_STEPS = 65535 // 2
 _INTRINSICS = {"multiply_high": "multiply_high({0}, {1})"}
@@ -39,16 +46,20 @@ _NVIDIA_INTRINSICS = {
 class GLESDevice(GpuDevice):
     kind = "gles"
 
-    def __init__(self, display: int) -> None:
-        self._context = Context(display)
+    def __init__(self, context: Context) -> None:
+        self._context = context
         with self._context:
             self.name, version, extensions = (
                 gl.glGetString(name).decode() for name in (api.GL_RENDERER, api.GL_VERSION, api.GL_EXTENSIONS)
             )
-            if (integer(api.GL_MAJOR_VERSION), integer(api.GL_MINOR_VERSION)) < (3, 1):
-                raise DeviceError(f"{self.name} has {version}, expected 3.1 or later")
-            super().__init__(self._context, _limits(), version)
-        self.is_gpu = not any(name in self.name.lower() for name in _SOFTWARE)
+            require_compute()
+            self.is_gpu = not any(name in self.name.lower() for name in _SOFTWARE)
+            # OpenGL ES does not tell the number of compute units, so: a large card or a small GPU.
+            self._units = 128 if "NVIDIA" in version else 8 if self.is_gpu else 4
+            brief = watchdog.brief_work(1 if "V3D" in self.name else self._units)
+            super().__init__(context, _limits(context, brief if self.is_gpu else watchdog.UNWATCHED), version)
+        self._is_integrated = any(name in self.name.lower() for name in _SOFTWARE + _INTEGRATED)
+        self._adopted: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
         offered = extensions.split() if self.limits.extensions else []
         self._shader5 = next((e for e in ("GL_EXT_gpu_shader5", "GL_OES_gpu_shader5") if e in offered), None)
         self._has_buffer_storage = "GL_EXT_buffer_storage" in offered
@@ -57,16 +68,14 @@ class GLESDevice(GpuDevice):
 
     @cached_property
     def target(self) -> Target:
-        # OpenGL ES does not tell the number of compute units, so it is guessed: a large card or a small GPU.
         is_nvidia = "NVIDIA" in self._driver
-        units = 128 if is_nvidia else 8 if self.is_gpu else 4
         return Target(
             work_groups=True,
             vector_bytes=WIDEST_ACCESS,
             intrinsics=frozenset(self._intrinsics),
             has_float64=False,
             registers=registers(is_nvidia),
-            compute_units=units,
+            compute_units=self._units,
             max_group_size=self.limits.group_size,
             shared_bytes=self.limits.shared_bytes,
             unit_shared_bytes=self.limits.shared_bytes,
@@ -91,8 +100,35 @@ class GLESDevice(GpuDevice):
         with self._context:
             return load_all(self._context, bytes(code))
 
+    def check_allocation(self, nbytes: int) -> None:
+        """`limits.allocation_bytes` is only what one storage block shows of a buffer."""
+        if nbytes > INDEX_LIMIT:
+            raise UnsupportedError(
+                f"got a buffer of {nbytes} bytes, expected at most {INDEX_LIMIT} on {self}"
+            )
+
+    def check_kernel(self, extents: Sequence[int]) -> None:
+        super().check_kernel(extents)
+        if max(extents, default=0) > self.limits.allocation_bytes:
+            check_blocks(sum(-(-nbytes // self.limits.allocation_bytes) for nbytes in extents), self.limits)
+
     def _check_own_allocation(self, nbytes: int) -> None:
-        """The limit is on what one binding shows, and launches bind parts of the weights and the arena."""
+        """Launches bind only parts of the weights and the arena."""
+
+    def adopt(self, buffer: Any, events: Sequence[Any]) -> tuple[Memory, int, int]:
+        if not isinstance(self._context, BorrowedContext):
+            return super().adopt(buffer, events)
+        with self._context:
+            name, nbytes = int(buffer) if isinstance(buffer, Integral) else 0, c_int64()
+            if not 0 < name < 2**32 or not gl.glIsBuffer(name):
+                raise ValidationError(f"adopt: got {buffer!r}, expected the name of a buffer in this context")
+            gl.glBindBuffer(api.GL_COPY_READ_BUFFER, name)
+            gl.glGetBufferParameteri64v(api.GL_COPY_READ_BUFFER, api.GL_BUFFER_SIZE, byref(nbytes))
+            memory = self._adopted.get(name)
+            if memory is None or memory.nbytes != nbytes.value:
+                memory = self._adopted[name] = Memory(name, nbytes.value, self)
+                memory.direct_bytes &= -WIDEST_ACCESS  # a vector that passes the end may read as 0
+        return memory, 0, memory.nbytes & -4  # a shader sees only whole words
 
     def _new_buffer(self, nbytes: int) -> Memory:
         """It is bound for writing, and has no storage yet."""
@@ -118,7 +154,22 @@ class GLESDevice(GpuDevice):
         self._mapped = memory, address
         return np.ctypeslib.as_array((ctypes.c_uint8 * STAGING_BYTES).from_address(address))
 
+    @cached_property
+    def _staging(self) -> tuple[np.ndarray, Memory]:
+        """Where the GPU shares the host's memory, kernels work on the mapped buffer itself."""
+        host = self._host_staging()
+        is_direct = self._is_integrated and self.limits.allocation_bytes >= STAGING_BYTES
+        nbytes = min(STAGING_BYTES, self.limits.allocation_bytes & -256)
+        return host, self._mapped[0] if self._mapped and is_direct else self.allocate(nbytes)
+
+    def _is_mapped_at(self, memory: Memory, offset: int, data: np.ndarray) -> bool:
+        return bool(
+            self._mapped and self._mapped[0] is memory and self._mapped[1] + offset == data.ctypes.data
+        )
+
     def _send(self, memory: Memory, offset: int, data: np.ndarray, wait: bool = True) -> None:
+        if self._is_mapped_at(memory, offset, data):
+            return
         source, destination = api.GL_COPY_READ_BUFFER, api.GL_COPY_WRITE_BUFFER
         gl.glBindBuffer(destination, memory.handle)
         if self._mapped and not wait and data.ctypes.data == self._mapped[1]:
@@ -134,6 +185,10 @@ class GLESDevice(GpuDevice):
         return self._create(STAGING_BYTES, api.GL_STREAM_READ)
 
     def _receive(self, memory: Memory, offset: int, data: np.ndarray) -> None:
+        if self._is_mapped_at(memory, offset, data):
+            gl.glMemoryBarrier(api.GL_CLIENT_MAPPED_BUFFER_BARRIER_BIT)
+            self._finish()
+            return
         source, readback = api.GL_COPY_READ_BUFFER, api.GL_COPY_WRITE_BUFFER
         gl.glBindBuffer(readback, self._readback.handle)
         gl.glBindBuffer(source, memory.handle)
@@ -149,28 +204,46 @@ class GLESDevice(GpuDevice):
             if not intact:
                 raise DeviceError("OpenGL ES lost the contents of a buffer while it was read")
 
+    def _flush(self) -> None:
+        gl.glFlush()
+
     def _finish(self) -> None:
         gl.glFinish()
         check("finish its work")
 
-    def _launch_list(self, module: list[Program], launches: list[Launch]) -> CallList:
-        return CallList(module, launches, self.limits.allocation_bytes & -WIDEST_ACCESS)
+    def _launch_list(self, module: list[Program], launches: list[Launch]) -> WindowedList:
+        return WindowedList(self._context, self.limits, module, launches)
 
 
 def _delete_buffer(name: int) -> None:
     gl.glDeleteBuffers(1, byref(c_uint(name)))
 
 
-def _limits() -> Limits:
+def _limits(context: Context, launch_work: int) -> Limits:
     first_axis = c_int()
     gl.glGetIntegeri_v(api.GL_MAX_COMPUTE_WORK_GROUP_SIZE, 0, byref(first_axis))
-    blocks = (api.GL_MAX_COMPUTE_SHADER_STORAGE_BLOCKS, api.GL_MAX_SHADER_STORAGE_BUFFER_BINDINGS)
     return Limits(
         group_size=min(first_axis.value, integer(api.GL_MAX_COMPUTE_WORK_GROUP_INVOCATIONS), 1024),
         shared_bytes=integer(api.GL_MAX_COMPUTE_SHARED_MEMORY_SIZE),
-        allocations=min(map(integer, blocks)),
+        allocations=min(integer(api.GL_MAX_COMPUTE_SHADER_STORAGE_BLOCKS), context.binding_points),
         allocation_bytes=integer(api.GL_MAX_SHADER_STORAGE_BLOCK_SIZE),
+        launch_work=launch_work,
     )
+
+
+_borrowed: weakref.WeakSet[GLESDevice] = weakref.WeakSet()
+_adopting = threading.Lock()
+
+
+def adopt_current() -> Device:
+    """The Device whose work goes to the context that is current on this thread."""
+    with _adopting:
+        for device in list(_borrowed):
+            if isinstance(device.lock, BorrowedContext) and device.lock.is_current:
+                return device
+        device = GLESDevice(BorrowedContext())
+        _borrowed.add(device)
+        return device
 
 
 def discover() -> list[Device]:
@@ -180,7 +253,7 @@ def discover() -> list[Device]:
         found: list[Device] = []
         for display in filter(None, route):
             try:
-                found.append(GLESDevice(display))
+                found.append(GLESDevice(OwnContext(display)))
             except DeviceError as error:
                 problems.append(str(error))
         if found:

@@ -13,44 +13,37 @@ from kernlet.backends.gles.api import check, gl
 from kernlet.backends.gles.programs import Program
 from kernlet.backends.gpu.calls import Calls
 from kernlet.backends.gpu.device import LaunchList, launch_numbers
-from kernlet.core.errors import UnsupportedError
 
 _GROUPS_PER_AXIS = 65535  # all that is promised; two axes hold any int32
 _CALLS_PER_LAUNCH = 4  # after its bindings
-_RANGE_ALIGNMENT = 256  # the most that a driver may ask for
 
 
-def _windows(program: Program, launch: Launch, window: int) -> dict[int, tuple[int, int]]:
-    """For each binding point, its slot and the byte from which a shader sees `window` bytes of that."""
-    spans: dict[int, tuple[int, int, int]] = {}
-    extents = launch.extents or (0,) * len(launch.buffers)
-    for point, (slot, offset), extent in zip(program.bindings, launch.buffers, extents, strict=True):
-        _, start, end = spans.get(point, (slot, offset, offset))
-        spans[point] = slot, min(start, offset) & -_RANGE_ALIGNMENT, max(end, offset + extent)
-    for _, start, end in spans.values():
-        if end - start > window:
-            raise UnsupportedError(
-                f"got a kernel on {end - start} bytes of one buffer, expected at most {window} on this device"
-            )
-    return {point: (slot, start if end > window else 0) for point, (slot, start, end) in spans.items()}
+def dispatch_calls(program: Program, launch: Launch, numbers: list[int]) -> tuple[list[Any], object]:
+    """The calls that follow a launch's bindings, and the memory that they point into."""
+    words = array.array("i", numbers + [0] * (-len(numbers) % 4))
+    rows = -(-launch.tasks // _GROUPS_PER_AXIS)
+    calls = [
+        (gl.glUseProgram, program.name),
+        (gl.glUniform4iv, program.numbers_location, len(words) // 4, words.buffer_info()[0]),
+        (gl.glDispatchCompute, -(-launch.tasks // rows), rows, 1),
+        (gl.glMemoryBarrier, api.GL_SHADER_STORAGE_BARRIER_BIT),
+    ]
+    return calls, words
 
 
 class CallList(LaunchList):
-    def __init__(self, programs: list[Program], launches: list[Launch], window: int) -> None:
-        self._window = window
-        self._launches: list[tuple[Program, Launch]] = []  # with offsets from the starts of their windows
-        self._numbers: list[array.array[int] | None] = [None] * len(launches)  # the calls point into them
+    """For buffers that each fit a storage block."""
+
+    def __init__(self, programs: list[Program], launches: list[Launch]) -> None:
+        self._launches = [(programs[launch.kernel], launch) for launch in launches]
+        self._numbers: list[object] = [None] * len(launches)
         self._slots = [{slot for slot, _ in launch.buffers} for launch in launches]
-        # For each launch, the binding points that do not already hold what it wants.
-        self._rebound: list[dict[int, tuple[int, int]]] = []
-        bound: dict[int, tuple[int, int]] = {}
-        for launch in launches:
-            program = programs[launch.kernel]
-            wanted = _windows(program, launch, window)
-            places = zip(program.bindings, launch.buffers, strict=True)
-            buffers = tuple((slot, offset - wanted[point][1]) for point, (slot, offset) in places)
-            self._launches.append((program, launch._replace(buffers=buffers)))
-            self._rebound.append({point: part for point, part in wanted.items() if bound.get(point) != part})
+        # For each launch, the binding points that do not already hold the slot that it wants.
+        self._rebound: list[dict[int, int]] = []
+        bound: dict[int, int] = {}
+        for program, launch in self._launches:
+            wanted = {point: slot for point, (slot, _) in zip(program.bindings, launch.buffers, strict=True)}
+            self._rebound.append({point: slot for point, slot in wanted.items() if bound.get(point) != slot})
             bound |= wanted
         self._starts = [0, *itertools.accumulate(len(points) + _CALLS_PER_LAUNCH for points in self._rebound)]
         self._calls = Calls(self._starts[-1], give_statuses=False)
@@ -59,21 +52,12 @@ class CallList(LaunchList):
         for position, (program, launch) in enumerate(self._launches):
             if self._numbers[position] and changed.isdisjoint(self._slots[position]):
                 continue
-            calls: list[tuple[Any, ...]] = []
-            for point, (slot, start) in self._rebound[position].items():
-                memory = regions[slot].memory
-                part = memory.handle, start, min(memory.nbytes - start, self._window)
-                calls.append((gl.glBindBufferRange, api.GL_SHADER_STORAGE_BUFFER, point, *part))
-            numbers = array.array("i", launch_numbers(launch, regions))
-            numbers.extend([0] * (-len(numbers) % 4))
-            rows = -(-launch.tasks // _GROUPS_PER_AXIS)
-            calls += [
-                (gl.glUseProgram, program.name),
-                (gl.glUniform4iv, program.numbers_location, len(numbers) // 4, numbers.buffer_info()[0]),
-                (gl.glDispatchCompute, -(-launch.tasks // rows), rows, 1),
-                (gl.glMemoryBarrier, api.GL_SHADER_STORAGE_BARRIER_BIT),
+            bindings = [
+                (gl.glBindBufferBase, api.GL_SHADER_STORAGE_BUFFER, point, regions[slot].memory.handle)
+                for point, slot in self._rebound[position].items()
             ]
-            for number, call in enumerate(calls, self._starts[position]):
+            calls, numbers = dispatch_calls(program, launch, launch_numbers(launch, regions))
+            for number, call in enumerate(bindings + calls, self._starts[position]):
                 self._calls.put(number, *call)
             self._numbers[position] = numbers
 

@@ -25,6 +25,8 @@ class Program:
         context.delete_with(self, gl.glDeleteProgram, self.name)
         self.bindings = [int(word) for word in source.split(b"\n", 2)[1][len(BINDINGS) :].split()]
         self.numbers_location = -1
+        self.source = source
+        self.variants: dict[Any, Program] = {}  # for buffers larger than a storage block
 
     def integer(self, name: int) -> int:
         value = c_int()

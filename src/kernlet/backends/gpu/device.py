@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from kernlet.backends.device import Device, Launch, Region, Runner, Schedule
+from kernlet.backends.gpu import watchdog
 from kernlet.backends.gpu.limits import Limits
 from kernlet.backends.pool import Pool
 from kernlet.core.errors import DeviceError, UnsupportedError
 
 WIDEST_ACCESS = 16  # bytes
 STAGING_BYTES = 8 << 20  # larger arrays travel on their own, where one copy less matters more than one call
-_INDEX_LIMIT = 2**31 - 1  # kernels index in int32
+INDEX_LIMIT = 2**31 - 1  # kernels index in int32
+_SHARED_FROM = 128 << 10  # bytes; a smaller array is copied sooner than a driver wraps it
 
 
 class Memory:
@@ -30,8 +33,10 @@ class Memory:
     def __init__(self, handle: int, nbytes: int, user: GpuDevice) -> None:
         self.handle = handle
         self.nbytes = nbytes
+        self.direct_bytes = nbytes  # that kernels may take as they are: they read whole vectors
         self.user = user  # whose queue touched it last
         self.serial = next(self._serials)  # drivers reuse handles
+        self.owners: tuple[Any, ...] = ()  # the caller's objects, which keep an adopted buffer alive
 
 
 class DriverLock:
@@ -65,6 +70,23 @@ class LaunchList(ABC):
         """Starts the launches in order, after the work queued so far and before any queued later."""
 
 
+class _Batches(LaunchList):
+    """Lists that reach the GPU one by one, so that its watchdog sees progress."""
+
+    def __init__(self, lists: list[LaunchList], flush: Callable[[], None]) -> None:
+        self._lists = lists
+        self._flush = flush
+
+    def bind(self, regions: Sequence[Region], changed: set[int]) -> None:
+        for launches in self._lists:
+            launches.bind(regions, changed)
+
+    def enqueue(self) -> None:
+        for launches in self._lists:
+            launches.enqueue()
+            self._flush()
+
+
 def launch_numbers(launch: Launch, regions: Sequence[Region]) -> list[int]:
     """A kernel's int32 parameters: the end of its groups, each buffer's offset in 16 bytes, the sizes."""
     offsets = [(regions[slot].offset + offset) // WIDEST_ACCESS for slot, offset in launch.buffers]
@@ -75,12 +97,14 @@ def _bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
 
 
-def _padded(nbytes: int) -> int:
+def padded(nbytes: int) -> int:
     return -(-nbytes // WIDEST_ACCESS) * WIDEST_ACCESS
 
 
 class GpuDevice(Device):
     """A subclass's abstract methods are called with `lock` held."""
+
+    shares_host_memory = False
 
     def __init__(self, lock: DriverLock, limits: Limits, driver: str) -> None:
         super().__init__()
@@ -88,13 +112,15 @@ class GpuDevice(Device):
         self.lock = lock
         self.limits = limits.forced()
         self._driver = driver
+        self._in_flight: list[np.ndarray] = []  # inputs of runs that nobody has waited for
+        self._in_flight_bytes = 0
 
     @abstractmethod
     def _create(self, nbytes: int) -> Memory: ...
 
     @abstractmethod
     def _send(self, memory: Memory, offset: int, data: np.ndarray, wait: bool = True) -> None:
-        """Without `wait`, the data may be read until the next `_receive` returns."""
+        """Without `wait`, the data may be read until the next `_receive` or `_finish` returns."""
 
     @abstractmethod
     def _receive(self, memory: Memory, offset: int, data: np.ndarray) -> None: ...
@@ -106,6 +132,13 @@ class GpuDevice(Device):
     @abstractmethod
     def _launch_list(self, module: Any, launches: list[Launch]) -> LaunchList: ...
 
+    def _flush(self) -> None:
+        """Hands the queued work to the GPU, unless a LaunchList has."""
+
+    def _over_host(self, data: np.ndarray, is_written: bool) -> Memory | None:
+        """These very bytes, if the driver can use them. `_receive` into them only waits."""
+        return None
+
     def _host_staging(self) -> np.ndarray:
         """STAGING_BYTES of the host memory that the driver copies fastest."""
         return np.empty(STAGING_BYTES, np.uint8)
@@ -115,7 +148,7 @@ class GpuDevice(Device):
         return f"{self.kind} {self.name} {self._driver} {self.limits}"
 
     def check_allocation(self, nbytes: int) -> None:
-        if _padded(nbytes) > self.limits.allocation_bytes:
+        if padded(nbytes) > self.limits.allocation_bytes:
             raise UnsupportedError(
                 f"got a buffer of {nbytes} bytes, expected at most {self.limits.allocation_bytes} on {self}"
             )
@@ -131,7 +164,7 @@ class GpuDevice(Device):
         """Memory that is no Tensor's: kernels use it only as a Schedule says."""
         self._check_own_allocation(nbytes)
         with self.lock:
-            return self._create(_padded(max(nbytes, 1)))
+            return self._create(padded(max(nbytes, 1)))
 
     def upload(self, data: np.ndarray) -> Memory:
         memory = self._allocate_own(data.nbytes)
@@ -156,12 +189,14 @@ class GpuDevice(Device):
         extents = [schedule.arena_bytes, *schedule.input_bytes, *schedule.output_bytes]
         for launch in schedule.launches:
             extents += [launch.tasks * launch.group_size, *map(abs, launch.sizes)]
-        if max(extents) > _INDEX_LIMIT:
+        if max(extents) > INDEX_LIMIT:
             raise UnsupportedError(
-                f"got work on {max(extents)} bytes or elements, expected at most {_INDEX_LIMIT} on {self}"
+                f"got work on {max(extents)} bytes or elements, expected at most {INDEX_LIMIT} on {self}"
             )
+        batches = watchdog.batches(schedule.launches, self.limits.launch_work or watchdog.UNWATCHED)
         with self.lock:
-            return _Run(self, self._launch_list(module, schedule.launches), constants, schedule)
+            lists = [self._launch_list(module, batch) for batch in batches]
+            return _Run(self, _Batches(lists, self._flush) if lists[1:] else lists[0], constants, schedule)
 
     def _claim(self, memory: Memory) -> Memory:
         """Queues of one context share memory, but nothing orders their work."""
@@ -196,38 +231,52 @@ class _Run:
             arena = device.pool.borrow(self._arena_bytes) if self._arena_bytes else None
             try:
                 self._run(Region(arena.memory) if arena else self._constants, operands)
-            finally:
-                if arena:
-                    device.pool.give_back(arena)
+            except BaseException:
+                with contextlib.suppress(DeviceError):
+                    device._finish()  # kernels may be using the caller's arrays
+                raise  # without the arena: a driver may allocate on first use, and would fail on it again
+            if arena:
+                device.pool.give_back(arena)
 
     def _run(self, arena: Region, operands: tuple[Any, ...]) -> None:
         device = self._device
         regions = [self._constants, arena]
         staged: tuple[list[tuple[int, np.ndarray]], ...] = ([], [])  # inputs and outputs, with their offsets
         large_outputs = []
-        end = 0
+        end, is_lending = 0, False
         for position, operand in enumerate(operands):
             if isinstance(operand, Region):
                 regions.append(operand)
                 continue
             is_output = position >= self._input_count
             host, staging = device._staging
-            if end + operand.nbytes <= staging.nbytes:
+            memory = self._in_place(operands, position) if operand.nbytes >= _SHARED_FROM else None
+            if memory:
+                is_lending = True
+            elif end + operand.nbytes <= staging.nbytes:
                 regions.append(Region(staging, end))
                 staged[is_output].append((end, _bytes(operand)))
                 end += -(-operand.nbytes // 256) * 256  # whole cache lines
-            elif is_output:
-                regions.append(Region(device.allocate(operand.nbytes)))
-                large_outputs.append((regions[-1].memory, operand))
+                continue
             else:
-                regions.append(Region(device.upload(operand)))
+                memory = device.allocate(operand.nbytes) if is_output else device.upload(operand)
+            regions.append(Region(memory))
+            if is_output:
+                large_outputs.append((memory, operand))
 
         self._bind(regions)
         inputs, outputs = ([(at, data) for at, data in arrays if data.size] for arrays in staged)
-        for at, data in inputs:
-            host[at : at + data.size] = data
+        if device._in_flight and (outputs or device._in_flight_bytes + end > STAGING_BYTES):
+            device._finish()
+            device._in_flight, device._in_flight_bytes = [], 0
         if inputs:
-            device._send(staging, 0, host[: outputs[0][0] if outputs else end], wait=not outputs)
+            if not outputs:  # the call may return before they have travelled
+                host = np.empty(end, np.uint8)
+                device._in_flight.append(host)
+                device._in_flight_bytes += end
+            for at, data in inputs:
+                host[at : at + data.size] = data
+            device._send(staging, 0, host[: outputs[0][0] if outputs else end], wait=False)
         self._launches.enqueue()
         if outputs:
             device._receive(staging, outputs[0][0], host[outputs[0][0] : end])
@@ -235,6 +284,19 @@ class _Run:
             data[:] = host[at : at + data.size]
         for memory, array in large_outputs:
             device.read(memory, 0, array)
+        if is_lending and not outputs and not large_outputs:
+            device._finish()
+
+    def _in_place(self, operands: tuple[Any, ...], position: int) -> Memory | None:
+        array, device = operands[position], self._device
+        if not device.shares_host_memory:
+            return None
+        others = (one for n, one in enumerate(operands) if n != position and isinstance(one, np.ndarray))
+        if array.ctypes.data % WIDEST_ACCESS or array.nbytes % WIDEST_ACCESS:
+            return None
+        if any(np.may_share_memory(array, other) for other in others):  # drivers leave that undefined
+            return None
+        return device._over_host(_bytes(array), position >= self._input_count)
 
     def _bind(self, regions: list[Region]) -> None:
         claim = self._device._claim

@@ -19,6 +19,7 @@ class Limits(NamedTuple):
     allocations: int  # that one kernel may use
     allocation_bytes: int
     extensions: int = 1  # 0 keeps generated code to plain OpenCL C 1.2 and GLSL ES 3.10
+    launch_work: int = 0  # see `watchdog`; 0 where kernels cannot start from a later group
 
     def forced(self) -> Limits:
         """These limits, lowered as in KERNLET_GPU_LIMITS=group_size=32,allocations=4."""

@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kernlet.backends.device import Device, Launch
+from kernlet.backends.gpu import watchdog
 from kernlet.backends.gpu.device import STAGING_BYTES, WIDEST_ACCESS, DriverLock, GpuDevice, Memory
 from kernlet.backends.gpu.library import release_with
 from kernlet.backends.gpu.limits import Limits, registers
 from kernlet.backends.opencl.pocl import usable_cache_folder
-from kernlet.core.errors import DeviceError
+from kernlet.core.errors import DeviceError, ValidationError
 from kernlet.ir.target import Target
 
 _ADVICE = (
@@ -38,6 +39,8 @@ except (ImportError, OSError, AttributeError) as error:
 if TYPE_CHECKING:
     from kernlet.ir.nodes import Kernel
 
+_FLAGS = pyopencl.mem_flags
+
 
 class OpenCLDevice(GpuDevice):
     kind = "opencl"
@@ -46,16 +49,18 @@ class OpenCLDevice(GpuDevice):
         # Most drivers allow a kernel with many registers less than the device's largest group. NVIDIA's
         # fits the registers to the group instead.
         largest_group = 1024 if _is_nvidia(device) else 256
+        self.is_gpu = bool(device.type & pyopencl.device_type.GPU)
         limits = Limits(
             group_size=min(device.max_work_group_size, device.max_work_item_sizes[0], largest_group),
             shared_bytes=min(device.local_mem_size, 64 << 10),
             allocations=64,  # with offsets and sizes, within the 1024 bytes of arguments that are promised
             allocation_bytes=device.max_mem_alloc_size,
+            launch_work=watchdog.brief_work(device.max_compute_units) if self.is_gpu else watchdog.UNWATCHED,
         )
         driver = f"{device.platform.version} {device.driver_version} {device.max_compute_units} units"
         super().__init__(DriverLock(), limits, driver)
         self.name = device.name.strip()
-        self.is_gpu = bool(device.type & pyopencl.device_type.GPU)
+        self.shares_host_memory = bool(device.host_unified_memory)
         self._device = device
         self._given_queue = queue
         self._features = features(device, bool(self.limits.extensions))
@@ -137,17 +142,56 @@ class OpenCLDevice(GpuDevice):
             check(status, f"build a program for {self.name} ({log.strip()})")
         return program
 
-    def _create(self, nbytes: int) -> Memory:
-        flags, doing = pyopencl.mem_flags.READ_WRITE, f"allocate {nbytes} bytes"
-        handle = create(cl.clCreateBuffer, self.address_space, flags, nbytes, None, doing=doing)
+    def _create(self, nbytes: int, flags: int = _FLAGS.READ_WRITE, address: int | None = None) -> Memory:
+        if self.shares_host_memory and address is None:
+            flags |= _FLAGS.ALLOC_HOST_PTR  # so that a lack of memory shows now, and not inside a launch
+        doing = f"allocate {nbytes} bytes"
+        handle = create(cl.clCreateBuffer, self.address_space, flags, nbytes, address, doing=doing)
         memory = Memory(handle, nbytes, self)
         release_with(memory, cl.clReleaseMemObject, handle)  # the driver keeps it until queued work is done
         return memory
 
+    def _over_host(self, data: np.ndarray, is_written: bool) -> Memory | None:
+        self.check_allocation(data.size)
+        access = _FLAGS.READ_WRITE if is_written else _FLAGS.READ_ONLY
+        try:
+            return self._create(data.size, access | _FLAGS.USE_HOST_PTR, data.ctypes.data)
+        except DeviceError:  # a driver cannot pin every page: those of a mapped file, for one
+            return None
+
+    def adopt(self, buffer: Any, events: Sequence[Any]) -> tuple[Memory, int, int]:
+        if (
+            not isinstance(buffer, pyopencl.MemoryObjectHolder)
+            or buffer.type != pyopencl.mem_object_type.BUFFER
+        ):
+            raise ValidationError(
+                f"adopt: got a {type(buffer).__name__}, expected a pyopencl buffer or array"
+            )
+        if buffer.context.int_ptr != self.address_space:
+            raise ValidationError(
+                "adopt: got a buffer of another context, expected one of the device's queue"
+            )
+        # Tensors that may overlap have one Memory, so a sub-buffer is a part of its parent's.
+        whole: Any = buffer.get_info(pyopencl.mem_info.ASSOCIATED_MEMOBJECT) or buffer
+        if (
+            whole.flags & _FLAGS.USE_HOST_PTR
+            and whole.get_host_array(1, np.uint8).ctypes.data % WIDEST_ACCESS
+        ):
+            raise ValidationError(
+                f"adopt: got host memory that starts at no multiple of {WIDEST_ACCESS} bytes"
+            )
+        with self.lock, _adopting:
+            if (memory := _by_buffer.get(whole.int_ptr)) is None:
+                memory = _by_buffer[whole.int_ptr] = Memory(whole.int_ptr, whole.size, self)
+                memory.owners = buffer, pyopencl.Buffer.from_int_ptr(whole.int_ptr, retain=True)
+            if events:
+                pyopencl.enqueue_barrier(self.queue, wait_for=list(events))
+        return memory, buffer.offset, buffer.offset + buffer.size
+
     def _host_staging(self) -> np.ndarray:
         """A mapped buffer, which drivers pin."""
         queue, access = self._queue.handle, pyopencl.map_flags.READ | pyopencl.map_flags.WRITE
-        flags = pyopencl.mem_flags.ALLOC_HOST_PTR
+        flags = _FLAGS.ALLOC_HOST_PTR
         handle = create(cl.clCreateBuffer, self.address_space, flags, STAGING_BYTES, None, doing="pin memory")
         whole = (queue, handle, True, access, 0, STAGING_BYTES, 0, None, None)
         address = create(cl.clEnqueueMapBuffer, *whole, doing="map memory")
@@ -186,6 +230,7 @@ def _unmap_and_release(queue: pyopencl.CommandQueue, handle: int, address: int) 
 
 
 _by_queue: weakref.WeakValueDictionary[int, OpenCLDevice] = weakref.WeakValueDictionary()
+_by_buffer: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
 _adopting = threading.Lock()
 
 

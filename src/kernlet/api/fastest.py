@@ -1,0 +1,92 @@
+"""device="auto": times a Program once on each real device, and remembers the fastest."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+
+from kernlet.api.program import Program
+from kernlet.backends import registry
+from kernlet.backends.device import Device
+from kernlet.core import cache, sizes
+from kernlet.core.errors import DeviceError, UnsupportedError, ValidationError
+from kernlet.runtime import trials
+
+_TOLERANCE, _HALF_TOLERANCE = 0.02, 0.1  # devices round differently, and a deep model compounds that
+
+
+def sample_sizes(program: Program) -> dict[str, int]:
+    """A typical value for each open size."""
+    symbols = sizes.input_symbols([info.shape for info in program.inputs.values()])
+    return {name: sizes.guess(symbol) for name, symbol in symbols.items()}
+
+
+def sample_inputs(program: Program) -> list[np.ndarray]:
+    """Random ones, which it has run on."""
+    typical = sample_sizes(program)
+    inputs = [
+        trials.sample(
+            [typical[size] if isinstance(size, str) else size for size in info.shape], info.dtype, seed
+        )
+        for seed, info in enumerate(program.inputs.values())
+    ]
+    try:
+        program(*inputs)
+    except ValidationError as error:
+        raise ValidationError(
+            f"cannot time random inputs with the open sizes {typical}: give them numbers, "
+            f"for a model with shapes= ({error})"
+        ) from None
+    return inputs
+
+
+def fastest(work: str, program_on: Callable[[Device], Program], rounds_to_half: bool) -> Program:
+    """`work` is a key for all that the times depend on, beside the devices."""
+    cpu = registry.device("cpu")
+    name = cache.key("fastest", cpu.fingerprint, work)
+    if entry := cache.read(name):  # only that device's driver is loaded
+        spec, fingerprint = json.loads(bytes(entry))
+        with contextlib.suppress(DeviceError, UnsupportedError):
+            if registry.device(spec).fingerprint == fingerprint:
+                return program_on(registry.device(spec))
+
+    best, devices = program_on(cpu), registry.devices()
+    gpus = [device for device in devices if device.is_gpu]
+    if not gpus:  # nothing is remembered, so a driver that comes later gets its turn
+        return best
+    inputs = sample_inputs(best)
+    expected, least = best.call(inputs), _seconds(best, inputs)
+    tolerance = _HALF_TOLERANCE if rounds_to_half else _TOLERANCE
+    is_settled = True
+    for gpu in gpus:
+        try:
+            program = program_on(gpu)
+            pairs = zip(program.call(inputs), expected, strict=True)
+            if not all(trials.agrees(*pair, tolerance) for pair in pairs):
+                _pass_over(gpu, "its results differ from the CPU's")
+            elif (seconds := _seconds(program, inputs)) < least:
+                best, least = program, seconds
+        except UnsupportedError:
+            pass
+        except DeviceError as error:
+            _pass_over(gpu, str(error))
+            is_settled = False  # its memory may be free next time
+    if is_settled:
+        of_its_kind = [device for device in devices if device.kind == best.device.kind]
+        spec = f"{best.device.kind}:{of_its_kind.index(best.device)}"
+        cache.write(name, [json.dumps([spec, best.device.fingerprint]).encode()])
+    return best
+
+
+def _seconds(program: Program, inputs: list[np.ndarray]) -> float:
+    """From host array to host array. Devices take no turns, since each would cool down in the others'."""
+    trials.warm(program.device, lambda: program(*inputs))
+    return trials.race([lambda: program(*inputs)])[0]
+
+
+def _pass_over(device: Device, reason: str) -> None:
+    warnings.warn(f"device='auto' passes over {device}: {reason}", RuntimeWarning, stacklevel=4)
