@@ -9,7 +9,7 @@ OPEN_MODELS := build/models/*_open.onnx build/models/minilm.onnx build/models/mi
 # Software drivers for OpenCL and OpenGL ES, and two checkers of generated code.
 TEST_PACKAGES := pocl-opencl-icd libegl1 libegl-mesa0 libgles2 libgl1-mesa-dri glslang-tools oclgrind
 
-.PHONY: demo test bench bench-gpu lint test-models test-arm docs drivers
+.PHONY: demo test bench bench-gpu lint test-models test-small test-arm docs drivers
 
 # make demo IMAGE=photo.jpg DEVICE=opencl
 demo: $(VENV)/has-demo
@@ -27,6 +27,13 @@ lint: $(VENV)/has-test
 test-models: drivers $(VENV)/has-test $(EXPORT_VENV)/has-requirements
 	$(EXPORT_VENV)/bin/python tests/models/export.py
 	$(BIN)/python -m pytest tests/models
+
+# The least that OpenGL ES 3.1 promises, and OpenCL with small work-groups; both with a Raspberry Pi's watchdog.
+SMALL := shared_bytes=16384,extensions=0,launch_work=33554432
+test-small: drivers $(VENV)/has-test
+	KERNLET_GPU_LIMITS=$(SMALL),group_size=128,allocations=4,allocation_bytes=134217728 \
+		KERNLET_TEST_DEVICES=gles $(BIN)/python -m pytest -n 2 -k gles
+	KERNLET_GPU_LIMITS=$(SMALL),group_size=32 KERNLET_TEST_DEVICES=opencl $(BIN)/python -m pytest -n 2 -k opencl
 
 test-arm: $(VENV)/has-test build/arm/has-python
 	@scripts/install-packages qemu-user llvm-19
