@@ -45,6 +45,7 @@ SHAPES = {
     },
     **{name: {"x": (2, 2, 2)} for name in ("irfft", "fft2", "ifft2")},
     **{name: {"boxes": (1, 4)} for name in ("roi_align", "roi_pool", "crop_and_resize", "suppress_boxes")},
+    "non_max_suppression": {"boxes": (1, 4), "scores": (1,)},
     "transform_boxes": {"boxes": (1, 4), "deltas": (1, 4)},
     "generate_proposals": {"deltas": (1, 4, 1, 1), "anchors": (1, 4)},
     "detection_post_process": {"deltas": (1, 4), "anchors": (1, 4)},

@@ -1,9 +1,14 @@
 """A sample of ONNX's own node tests. onnx_node_cases.py runs them all, on any device."""
 
+import numpy as np
+import onnx
 import pytest
-from onnx_node_cases import cases, check
+from harness import floats
+from onnx_files import proto
+from onnx_node_cases import cases, outcome
 
 import kernlet as kl
+from kernlet import onnx_backend
 
 PASSING = """
     affine_grid_2d argmax_negative_axis_keepdims_random_select_last_index attention_4d_gqa_causal
@@ -20,22 +25,37 @@ PASSING = """
     reduce_sum_empty_axes_input_noop reshape_zero_and_negative_dim resize_downsample_sizes_cubic_antialias
     resize_tf_crop_and_resize reversesequence_batch rms_normalization_2d_axis0 rotary_embedding
     scatter_elements_with_reduction_max shape_clip_start slice_neg_steps split_1d_uneven_split_opset18
-    top_k_smallest tril_neg upsample_nearest
+    top_k_smallest tril_neg upsample_nearest batchnorm_example_training_mode compress_1 loop11 scan9_sum
+    bitcast_float32_to_int32 cumprod_1d_reverse_exclusive
+    nonmaxsuppression_two_batches scatternd_mean_integer tensorscatter_circular unique_not_sorted_without_axis
 """
 REFUSED = [
-    "batchnorm_example_training_mode",
     "cast_FLOAT_to_FLOAT8E4M3FN",
     "string_concat",
-    "training_dropout",
 ]
 
 
 @pytest.mark.parametrize("name", PASSING.split())
 def test_a_node_test_passes(name):
-    check(cases()[name], "cpu")
+    assert outcome(cases()[name], "cpu") == "passed"
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_node_test_is_refused(name):
     with pytest.raises(kl.UnsupportedError):
-        check(cases()[name], "cpu")
+        outcome(cases()[name], "cpu")
+
+
+def test_the_backend_compiles_for_each_value_of_an_axis():
+    prepared = onnx_backend.prepare(proto("(float[2, 3] x, int64[1] a) => (y) { y = ReduceMax(x, a) }"))
+    x = floats(2, 3)
+    for axis in (0, 1, 0):
+        np.testing.assert_array_equal(prepared.run([x, np.int64([axis])]).y, x.max(axis, keepdims=True))
+    with pytest.raises(kl.ValidationError, match="'x', 'a'"):
+        prepared.run([x])
+
+
+def test_the_backend_runs_a_node():
+    (y,) = onnx_backend.run_node(onnx.helper.make_node("Neg", ["x"], ["y"]), [np.float32([1, -2])])
+    assert y.tolist() == [-1, 2]
+    assert not onnx_backend.supports_device("abacus")

@@ -181,24 +181,22 @@ def branching(condition, otherwise, axis=1):
 
 
 def test_the_branch_not_taken_is_not_read():
-    np.testing.assert_array_equal(kl.load(branching("known", "Det(x)"))(X, np.array(True)), -2 * X)
+    np.testing.assert_array_equal(kl.load(branching("known", "RegexFullMatch(x)"))(X, np.array(True)), -2 * X)
 
 
 def test_a_condition_known_only_at_run_time(device):
     assert_as_onnxruntime(branching("flag", "Abs(x)"), device, [X, np.array(True)], [X, np.array(False)])
-    assert "different shapes" in refusal(branching("flag", "Transpose(x)"))
 
 
 def test_pinned_shapes_decide_a_condition():
-    model = branching("known", "Transpose(x)", axis=0)
-    assert "shapes=" in refusal(model)
-    np.testing.assert_array_equal(kl.load(model, shapes={"x": (2, 3)})(X, np.array(True)), X.T)
+    model = kl.load(branching("known", "Transpose(x)", axis=0), shapes={"x": (2, 3)})
+    assert model.outputs["y"].shape == (3, 2)
 
 
-def test_pinned_shapes_decide_arithmetic_that_does_not_fold():
+def test_shape_arithmetic_that_does_not_fold():
     nodes = "n = Shape(x) f = Cast<to=1>(n) r = Sqrt(f) s = Cast<to=7>(r) y = ConstantOfShape(s)"
     model = file(f"(float[N] x) => (y) {{ {nodes} }}")
-    assert "shapes=" in refusal(model)
+    assert kl.load(model)(floats(16)).shape == (4,)
     assert kl.load(model, shapes={"x": (9,)}).outputs["y"].shape == (3,)
 
 
@@ -221,7 +219,7 @@ def test_shapes_pins_sizes():
 
 
 def test_outputs_names_any_tensor_and_skips_the_rest():
-    model = kl.load(file(DENSE.replace("Relu", "Det"), w=W), outputs=["hidden", "x"])
+    model = kl.load(file(DENSE.replace("Relu", "RegexFullMatch"), w=W), outputs=["hidden", "x"])
     np.testing.assert_allclose(model.run({"x": X})["hidden"], X @ W, atol=1e-6)
 
 
@@ -261,17 +259,17 @@ def test_one_error_lists_all_that_is_missing():
         ["fourth"] d = Cast<to=17>(c)
         ["fifth"] y = local.Wrapper(d)
         ["sixth"] e = Cast<to=7>(x)
-        ["seventh"] z = NonZero(e)
+        ["seventh"] z = ReduceSum(x, e)
     }
-    <domain: "local", opset_import: ["" : 18]> Wrapper (x) => (y) { ["inner"] y = Det(x) }"""
+    <domain: "local", opset_import: ["" : 18]> Wrapper (x) => (y) { ["inner"] y = RegexFullMatch(x) }"""
     assert refusal(file(text, pads=np.zeros(4, "int64"))).splitlines()[1:] == [
         "  the type string (in 'words')",
         "  local.Unknown: the operator is not implemented (in 'first')",
         "  Relu: the attribute 'colour' (in 'second')",
         "  Pad: mode='mirror' (in 'third')",
         "  Cast: the type float8e4m3fn (in 'fourth')",
-        "  Det: the operator is not implemented (in 'fifth/inner')",
-        "  NonZero: a result whose size depends on the contents of an input (in 'seventh')",
+        "  RegexFullMatch: opset 18 has no such operator (in 'fifth/inner')",
+        "  ReduceSum: an axis computed from the contents of an input (in 'seventh')",
     ]
 
 
@@ -285,7 +283,7 @@ def test_one_error_lists_all_that_is_missing():
         ('y = Gelu<approximate="sigmoid">(x)', 20, "approximate='sigmoid'"),
         ('y = DepthToSpace<blocksize=1, mode="RDC">(x)', 18, "mode='RDC'"),
         ("y = com.microsoft.QLinearSigmoid<quant=1>(x, x, x, x)", 18, "the attribute 'quant'"),
-        ("y = Reshape(x, n)", 18, "a shape computed from the contents of an input"),
+        ("y = Unsqueeze(x, n)", 18, "an axis computed from the contents of an input"),
     ],
 )
 def test_what_is_not_implemented(nodes, opset, message):

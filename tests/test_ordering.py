@@ -169,3 +169,9 @@ def test_refusals():
     )
     refused(kl.scatter_elements, x, integers(3, 4), integers(3, 4), match="int32 updates for float32")
     refused(kl.scatter_elements, x, integers(3, 5), floats(3, 5), match="none larger")
+
+
+def test_cumulative_prod_over_several_blocks(device):
+    x = 1 + floats(2, 3000) / 100
+    expected = np.cumprod(x.astype(float), 1)
+    np.testing.assert_allclose(kl.cumulative_prod(x, 1, device=device), expected, rtol=1e-4)

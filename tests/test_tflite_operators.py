@@ -393,6 +393,8 @@ def test_every_operator_of_the_table_has_a_case():
 
     tested_below = {
         "IF",
+        "UNIQUE",
+        "WHERE",
         "WHILE",
         "STABLEHLO_COMPOSITE",
         "Convolution2DTransposeBias",
@@ -417,6 +419,28 @@ def test_while_with_a_fixed_count():
     loop = Operation("WHILE", [0, row], [result("int32"), result()], options)
     _, actual = kl.load(build(loop, subgraphs=[condition, body]))(row.data)
     np.testing.assert_allclose(actual, np.sin(np.sin(np.sin(row.data))), atol=1e-6)
+
+
+def test_while_with_a_count_from_data():
+    counter, total = fed(np.int32(0)), fed(floats(19))
+    condition = [Operation("LESS", [counter, 5], result("bool")), Operation("NEG", [total])]
+    body = [Operation("ADD", [counter, 2]), Operation("SIN", [total])]
+    options = record("WhileOptions", condSubgraphIndex=1, bodySubgraphIndex=2)
+    loop = Operation("WHILE", [fed(np.int32(0)), row], [result("int32"), result()], options)
+    model = kl.load(build(loop, subgraphs=[condition, body]))
+    for start, end, expected in [(2, 6, np.sin(np.sin(row.data))), (7, 7, row.data)]:
+        count, actual = model(np.int32(start), row.data)
+        assert count == end
+        np.testing.assert_allclose(actual, expected, atol=1e-6)
+
+
+def test_results_whose_size_depends_on_data():
+    assert_as_litert([Operation("WHERE", [fed(floats(4, 5) > 0)], result("int64"))])
+    options = record("UniqueOptions", idxOutType=2)
+    assert_as_litert(
+        [Operation("UNIQUE", [fed(np.float32([4, 1, 4, 2]))], [result(), result("int32")], options)]
+    )
+    assert_as_litert([Operation("SLICE", [row, fed(np.int32([3])), fed(np.int32([-1]))])])
 
 
 def test_composite_runs_its_decomposition():

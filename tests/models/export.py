@@ -64,8 +64,8 @@ def open_classifier(name: str, path: Path) -> None:
     export(timm.create_model(name, pretrained=True), (2, *IMAGE[1:]), ["logits"], path, **sizes)
 
 
-def minilm(file: str, path: Path) -> None:
-    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), path)
+def download(repository: str, file: str, path: Path) -> None:
+    shutil.copyfile(hf_hub_download(repository, file), path)
 
 
 def vit(path: Path) -> None:
@@ -82,6 +82,38 @@ def detr(path: Path) -> None:
 def whisper_encoder(path: Path) -> None:
     model = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
     export(Fields(model, ["last_hidden_state"]), (1, 80, 3000), ["last_hidden_state"], path)
+
+
+class Decoder(torch.nn.Module):
+    """A language model's step, with its key-value cache as plain tensors."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens, mask, positions, past) -> tuple[torch.Tensor, ...]:
+        cache = transformers.DynamicCache(list(zip(past[::2], past[1::2], strict=True)))
+        result = self.model(tokens, attention_mask=mask, position_ids=positions, past_key_values=cache)
+        return result.logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+
+def gpt2(path: Path) -> None:
+    """With the inputs and outputs that Hugging Face's exporter gives a decoder."""
+    model = transformers.GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
+    config = model.config
+    names = [f"{layer}.{part}" for layer in range(config.n_layer) for part in ("key", "value")]
+    past = [torch.zeros(2, config.n_head, 5, config.n_embd // config.n_head) for _ in names]
+    tokens, mask, positions = (torch.ones(2, length, dtype=torch.int64) for length in (3, 8, 3))
+    new, old = {0: "batch", 1: "length"}, {0: "batch", 2: "past_length"}
+    torch.onnx.export(
+        Decoder(model).eval(),
+        (tokens, mask, positions, past),
+        path,
+        input_names=["input_ids", "attention_mask", "position_ids", *(f"past_key_values.{n}" for n in names)],
+        output_names=["logits", *(f"present.{name}" for name in names)],
+        dynamic_shapes=(new, {0: "batch", 1: "total_length"}, new, [old] * len(names)),
+        external_data=False,
+    )
 
 
 class Calibration(quantization.CalibrationDataReader):
@@ -109,8 +141,8 @@ def quantized_resnet(form: quantization.QuantFormat, path: Path) -> None:
 
 
 WRITERS: dict[str, Callable[[Path], None]] = {
-    "minilm": partial(minilm, "onnx/model.onnx"),
-    "minilm_quantized": partial(minilm, "onnx/model_quantized.onnx"),
+    "minilm": partial(download, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm_quantized": partial(download, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     **{name: partial(classifier, source) for name, source in CLASSIFIERS.items()},
     **{f"{name}_open": partial(open_classifier, source) for name, source in CLASSIFIERS.items()},
     "resnet18_qdq": partial(quantized_resnet, quantization.QuantFormat.QDQ),
@@ -118,6 +150,11 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     "vit": vit,
     "detr": detr,
     "whisper_encoder": whisper_encoder,
+    # Apart, since random inputs do not suit them.
+    "generators/gpt2": gpt2,
+    "generators/piper": partial(
+        download, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    ),
 }
 
 
@@ -125,7 +162,7 @@ def fetch(name: str) -> Path:
     """The model's file, written first if it is missing."""
     path = FOLDER / f"{name}.onnx"
     if not path.exists():
-        FOLDER.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         # A file appears only when it is whole, so an interrupted run leaves nothing to be skipped.
         with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
             WRITERS[name](Path(scratch) / path.name)

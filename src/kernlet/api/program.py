@@ -8,13 +8,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kernlet.api import results
-from kernlet.api.tensor import Tensor, as_operand
-from kernlet.backends.device import Device
+from kernlet.api.tensor import Tensor, as_operand, tensor
+from kernlet.backends.device import ArraySpec, Device
 from kernlet.core.errors import ValidationError
 from kernlet.core.info import TensorInfo
 from kernlet.core.quant import Quant
 from kernlet.runtime.executable import Bound, Executable
 from kernlet.runtime.plan import Plan, Port
+from kernlet.runtime.stages import Held, OnGpu, Run, Stages
 
 _SHAPES_KEPT = 64
 _SHORTCUTS_KEPT = 4
@@ -54,6 +55,8 @@ class Program:
         self.inputs = {port.name: _info(port) for port in plan.inputs}
         self.outputs = {port.name: _info(port) for port in plan.outputs}
         self.executable = Executable(plan, device, threads)
+        self.stages = Stages(plan, device, threads, results.empty) if plan.script else None
+        self.host_steps = self.stages.host_steps if self.stages else []
         self._name = name
         self._bound: dict[Any, Bound] = {}
         self._shortcuts: Shortcuts = []
@@ -83,13 +86,14 @@ class Program:
         return ", ".join(f"{name!r}: {info.dtype}{list(info.shape)}" for name, info in self.inputs.items())
 
     def bind(self, args: Sequence[Any]) -> Bound:
-        """For arrays, Tensors or TensorInfos."""
+        """For arrays, Tensors or TensorInfos. It tells nothing of a Program of several stages."""
         key = tuple([(arg.shape, arg.dtype) for arg in args])
         return self._bound.get(key) or remember(
-            self._bound, key, self.executable.bind(self._symbols(args)), _SHAPES_KEPT
+            self._bound, key, self.executable.bind(self.symbols(args)), _SHAPES_KEPT
         )
 
-    def _symbols(self, args: Sequence[Any]) -> dict[str, int]:
+    def symbols(self, args: Sequence[Any]) -> dict[str, int]:
+        """The named sizes of arguments, which must fit `inputs`."""
         if len(args) != len(self.inputs):
             raise ValidationError(
                 f"{self._name}: got {len(args)} inputs, expected {len(self.inputs)}: {self._wanted()}"
@@ -123,14 +127,11 @@ class Program:
             else as_operand(arg, self.device)
             for arg in args
         ]
+        if self.stages:
+            return self._call_in_stages(self.stages, args, out, as_tensors)
         bound = self.bind(args)
         note_shortcut(self._shortcuts, bound, out)
-        operands = []
-        for arg, info in zip(args, self.inputs.values(), strict=True):
-            if isinstance(arg, Tensor):
-                self._check_tensor(arg, info, "an input")
-                as_tensors = True
-            operands.append(_readable(arg))
+        operands, as_tensors = self._operands(args), as_tensors or Tensor in map(type, args)
         if out is not None:
             return self._call_into(bound, args, operands, out)
         if as_tensors:
@@ -145,6 +146,43 @@ class Program:
         bound.run((*operands, *arrays))
         return arrays
 
+    def _operands(self, args: Sequence[Any]) -> list[Any]:
+        for arg, info in zip(args, self.inputs.values(), strict=True):
+            if isinstance(arg, Tensor):
+                self._check_tensor(arg, info, "an input")
+        return [_readable(arg) for arg in args]
+
+    def _call_in_stages(self, stages: Stages, args: Sequence[Any], out: Any, as_tensors: bool) -> list[Any]:
+        symbols = self.symbols(args)
+        inputs = [
+            x.reshape(arg.shape) if isinstance(x, np.ndarray) else OnGpu(arg.shape, arg.dtype, x)
+            for arg, x in zip(args, self._operands(args), strict=True)
+        ]
+        held = Run(stages, inputs, symbols).results()
+        outs = None if out is None else self._checked_outs(out, [(x.shape, x.dtype) for x in held])
+        as_tensors = as_tensors or Tensor in map(type, args)
+        made: list[Any] = []
+        owners = {id(_owner(x)) for x in inputs}
+        for position, (x, info) in enumerate(zip(held, self.outputs.values(), strict=True)):
+            is_borrowed = id(_owner(x)) in owners
+            owners.add(id(_owner(x)))
+            if isinstance(outs[position], Tensor) if outs else as_tensors:
+                made.append(self._tensor(x, info.quant, is_borrowed))
+            else:
+                made.append(x.copy() if is_borrowed and isinstance(x, np.ndarray) else stages.on_host(x))
+        for given, result in zip(outs or (), made, strict=False):
+            _copy(result, given)
+        return outs or made
+
+    def _tensor(self, x: Held, quant: Quant | None, is_borrowed: bool) -> Tensor:
+        if isinstance(x, np.ndarray):
+            if is_borrowed or not self.device.shares_host_arrays:
+                return tensor(x, self.device, quant)
+            return Tensor(self.device, x.shape, x.dtype, quant, x)
+        memory, offset = x.region
+        result = Tensor(self.device, x.shape, x.dtype, quant, memory, offset=offset // x.dtype.itemsize)
+        return result.dense_copy() if is_borrowed else result
+
     def _check_tensor(self, given: Tensor, info: TensorInfo, role: str) -> None:
         if given.device is not self.device and given.device.address_space != self.device.address_space:
             raise ValidationError(
@@ -155,13 +193,13 @@ class Program:
                 f"{self._name}: got {role} with {given.quant}, expected {info.quant or 'a plain one'}"
             )
 
-    def _call_into(self, bound: Bound, args: Sequence[Any], operands: list[Any], out: Any) -> list[Any]:
+    def _checked_outs(self, out: Any, specs: Sequence[ArraySpec]) -> list[Any]:
         outs = list(out) if isinstance(out, tuple | list) else [out]
         if len(outs) != len(self.outputs):
             raise ValidationError(
                 f"{self._name}: got {len(outs)} arrays for out=, expected {len(self.outputs)}"
             )
-        for given, (shape, dtype), info in zip(outs, bound.results, self.outputs.values(), strict=True):
+        for given, (shape, dtype), info in zip(outs, specs, self.outputs.values(), strict=True):
             if isinstance(given, Tensor):
                 self._check_tensor(given, info, "out=")
             elif not isinstance(given, np.ndarray) or not given.flags.writeable:
@@ -174,7 +212,10 @@ class Program:
                     f"{self._name}: got {given.dtype}{list(given.shape)} for out=, "
                     f"expected {dtype}{list(shape)}"
                 )
+        return outs
 
+    def _call_into(self, bound: Bound, args: Sequence[Any], operands: list[Any], out: Any) -> list[Any]:
+        outs = self._checked_outs(out, bound.results)
         # A result goes to memory of its own first if it cannot be written directly, or might be read back.
         in_place = self.executable.plan.in_place
         targets: list[Any] = []
@@ -194,8 +235,19 @@ class Program:
         )
         for given, target in zip(outs, targets, strict=True):
             if target is not given:
-                given.assign(target) if isinstance(given, Tensor) else np.copyto(given, target)
+                _copy(target, given)
         return outs
+
+
+def _copy(source: Any, target: np.ndarray | Tensor) -> None:
+    target.assign(source) if isinstance(target, Tensor) else np.copyto(target, source)
+
+
+def _owner(x: Held) -> Any:
+    """What holds its memory."""
+    while isinstance(x, np.ndarray) and isinstance(x.base, np.ndarray):
+        x = x.base
+    return x if isinstance(x, np.ndarray) else x.region.memory
 
 
 def _is_direct(operand: Any) -> bool:

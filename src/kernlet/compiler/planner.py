@@ -23,6 +23,7 @@ from kernlet.compiler import (
     scales,
 )
 from kernlet.compiler.fuse import Fusion
+from kernlet.compiler.staging import Staging
 from kernlet.core import cache, debug, sizes
 from kernlet.core.dtypes import DType
 from kernlet.core.sizes import Expr, Size
@@ -69,6 +70,10 @@ def schedule(
 
     `half` is a half-precision type that contractions may round their operands to.
     """
+    if graph.actions:
+        return [
+            job for stage in Staging(graph).graphs for job in schedule(stage, target, None, without, half)
+        ]
     with tracing(graph):
         for name, rule in passes(target).items():
             if name not in without:
@@ -96,6 +101,14 @@ def plan(
     without: Collection[str] = (),
     half: DType | None = None,
 ) -> Plan:
+    if graph.actions:
+        staging = Staging(graph)
+        debug.show(lambda: "\n".join(map(str, staging.script)))
+        return plan(Graph(graph.inputs), device)._replace(
+            outputs=[_port(name, value, []) for name, value in graph.outputs.items()],
+            script=staging.script,
+            stages=[plan(stage, device, None, without, half) for stage in staging.graphs],
+        )
     start = time.perf_counter()
     scheduled = schedule(graph, device.target, views, without, half)
     table, constants = SizeTable(), _Constants()
@@ -147,9 +160,7 @@ def plan(
     )
 
     def port(name: str, value: Value) -> Port:
-        quant = value.quant and (value.quant.scale, value.quant.zero_point, value.quant.axis)
-        shown = [size if isinstance(size, int) else repr(size) for size in value.shape]
-        return Port(name, shown, [table.add(size) for size in value.shape], value.dtype.name, quant)
+        return _port(name, value, [table.add(size) for size in value.shape])
 
     def detail(item: Any) -> Any:
         if isinstance(item, tuple | list):
@@ -170,6 +181,12 @@ def plan(
         code=code,
         constants=constants.joined(),
     )
+
+
+def _port(name: str, value: Value, positions: list[int]) -> Port:
+    quant = value.quant and (value.quant.scale, value.quant.zero_point, value.quant.axis)
+    shown = [size if isinstance(size, int) else repr(size) for size in value.shape]
+    return Port(name, shown, positions, value.dtype.name, quant)
 
 
 def _kept_through_loops(temporaries: list[Temporary], steps: list[Step]) -> list[Temporary]:

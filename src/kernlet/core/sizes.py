@@ -26,6 +26,7 @@ FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "broadcast": lambda a, b: b if a == 1 else a,
     "bit_length": lambda a, _: a.bit_length(),
     "shifted": lambda a, b: a << b,
+    "signed": lambda a, _: a,
 }
 
 
@@ -147,6 +148,8 @@ def _shown(size: Size, depth: int) -> str:
     def show(atom: Atom) -> str:
         if atom.function == "symbol":
             return atom.args[0]
+        if atom.function == "signed":
+            return repr(atom.args[0])
         args = ", ".join(_shown(arg, depth - 1) for arg in atom.args) if depth else "..."
         return f"{atom.function}({args})"
 
@@ -188,6 +191,8 @@ def _atom(function: str, *args: Any) -> Expr:
 def _atom_bounds(atom: Atom) -> tuple[float, float]:
     if atom.function in ("symbol", "bit_length", "shifted"):
         return 0, math.inf
+    if atom.function == "signed":
+        return -math.inf, math.inf
     if atom.function in ("less", "equal"):
         return 0, 1
     (a_low, a_high), (b_low, b_high) = map(bounds, atom.args)
@@ -214,6 +219,11 @@ def _floordiv(a: Size, b: Size) -> Size:
 
 def symbol(name: str, typical: int = 64) -> Expr:
     return _atom("symbol", name, typical)
+
+
+def signed(name: Expr) -> Expr:
+    """For a symbol that stands for a number of either sign."""
+    return _atom("signed", name, 0)
 
 
 def input_symbols(shapes: Collection[Sequence[int | str]]) -> dict[str, Expr]:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import struct
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
+from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.errors import Error, ModelError, UnsupportedError, ValidationError
-from kernlet.core.sizes import Shape
-from kernlet.graph import fold
-from kernlet.graph.tracing import subject
+from kernlet.core.sizes import Expr, Shape, Size
+from kernlet.graph import control, fold
+from kernlet.graph import primitives as p
+from kernlet.graph.ratios import ratios
+from kernlet.graph.tracing import current_graph, require, subject
 from kernlet.graph.value import Value, in_order
+from kernlet.ops import ranges
+from kernlet.ops.operands import real
 
 Key: TypeAlias = Hashable  # how a format refers to a tensor: a name or an index
-Converter: TypeAlias = Callable[..., Value | Sequence[Value | None] | None]  # takes a node's inputs, in order
+Converter: TypeAlias = Callable[..., Value | Sequence[Value | None]]  # takes a node's inputs, in order
 
 _LISTED_NAMES = 8
 # What Python raises when a file's offsets, counts or attributes are not what its format promises.
@@ -37,6 +44,18 @@ class Node(NamedTuple):
     inputs: Sequence[Key | None]  # None for an optional one that is left out
     outputs: Sequence[Key | None]
     source: Any = None  # the format's own record of the node
+
+
+class InputsWantedEarly(UnsupportedError):
+    """Some of what is refused could be read if these inputs were constants."""
+
+    def __init__(self, message: str, names: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.names = list(names)
+
+
+class Refused(Exception):
+    """A node's body holds a node that is refused, and already listed."""
 
 
 @contextmanager
@@ -61,7 +80,9 @@ def contents(x: Value, meaning: str) -> Any:
     array = fold.known(x)
     if array is not None:
         return array.tolist()
-    if any(source.op == "input" for source in in_order([x])):
+    if sources := {source for source in in_order([x]) if source.op == "input"}:
+        root = current_graph().scopes()[-1]
+        root.wanted_early += [name for name, value in root.inputs.items() if value in sources]
         raise UnsupportedError(f"{meaning} computed from the contents of an input")
     raise UnsupportedError(
         f"{meaning} that cannot be worked out on loading; pinning sizes with shapes= may help"
@@ -77,6 +98,66 @@ def numbers(x: Value, meaning: str) -> list[Any]:
 def scalar(x: Value, meaning: str) -> Any:
     (item,) = numbers(x, meaning)
     return item
+
+
+def measures(x: Value, meaning: str) -> list[Any]:
+    """`numbers` of integers that may also follow from data. Then the Program reads them between stages."""
+    if not x.dtype.is_integer or not control.is_small(x):
+        return numbers(x, meaning)
+    return control.measured(x).reshape(-1).tolist()
+
+
+def lengths(x: Value, meaning: str) -> list[Any]:
+    """`measures` of which those from data are known not to be negative."""
+    items = measures(x, meaning)
+    for item in (item for item in items if fold.known(x) is None and isinstance(item, Expr)):
+        require(sizes.less(-1, item), "got {} for {}, expected no negative size", items, meaning)
+    return [sizes.maximum(n, 0) if fold.known(x) is None and isinstance(n, Expr) else n for n in items]
+
+
+def new_shape(x: Value, shape: Value, zero_copies: bool = False) -> list[Any]:
+    """What `shapes.reshape` takes. A size from data may turn out to be the -1, or a 0 that copies x's."""
+    given = measures(shape, "a shape")
+    unsure = [fold.known(shape) is None and isinstance(n, Expr) and not sizes.at_most(0, n) for n in given]
+    for axis, n in enumerate(given):
+        if zero_copies and (n == 0 or (unsure[axis] and axis < x.rank)):
+            given[axis] = n + sizes.equal(n, 0) * x.shape[axis]
+    if not any(unsure):
+        return given
+    rest = 0 if -1 in given else sizes.product(x.shape) // sizes.maximum(-sizes.product(given), 1)
+    for n in itertools.compress(given, unsure):
+        require(
+            sizes.less(-1 if -1 in given else -2, n),
+            "got the shape {}, expected sizes and at most one -1",
+            given,
+        )
+    return [
+        sizes.maximum(n + sizes.equal(n, -1) * (rest + 1), 0) if is_unsure else n
+        for n, is_unsure in zip(given, unsure, strict=True)
+    ]
+
+
+def size(x: Value, meaning: str) -> Any:
+    (item,) = measures(x, meaning)
+    return item
+
+
+def arange(*bounds: Value) -> Value:
+    """From a start, a limit and a step."""
+    dtype, (first, last, step) = bounds[0].dtype, (real(p.reshape(x, ())) for x in bounds)
+    if not dtype.is_float or all(x.is_constant for x in bounds):
+        return ranges.arange(*(size(x, "a bound") for x in (first, last, step)), dtype=dtype)
+    if (negated := ratios((first - last) / step)) is not None:
+        count = -negated.item().floor()
+    else:
+        count = size(p.cast(-p.apply("floor", (first - last) / step), dt.int32), "a count")
+    return p.cast(p.cast(p.iota(sizes.maximum(count, 0)), first.dtype) * step + first, dtype)
+
+
+def condition(x: Value) -> Size:
+    """The truth of a tensor of one element: a number if it is known, or was assumed on the way here."""
+    truth = control.once(("truth", x), lambda: control.measured(p.cast(p.reshape(x, ()), dt.bool_)).item())
+    return next((one.memo[truth] for one in current_graph().scopes() if truth in one.memo), truth)
 
 
 def input_shapes(
@@ -147,15 +228,40 @@ class Walk:
     def attempt(self, nodes: Sequence[Node], wanted: Sequence[Key]) -> list[Value | None]:
         """Converts the nodes that the wanted tensors need, noting what is refused."""
         for node in needed(nodes, wanted, self.values):
-            self._visit(node)
+            if (split := self._visit(node)) is not None:
+                return self._in_each_branch(split, node, nodes, wanted)
         return [self.value(key) for key in wanted]
+
+    def _in_each_branch(
+        self, split: control.RanksDiffer, node: Node, nodes: Sequence[Node], wanted: Sequence[Key]
+    ) -> list[Value | None]:
+        """Converts all that is left once for each branch of a node, and joins them at the end."""
+        so_far = self.values
+
+        def rest(truth: int) -> list[Value]:
+            current_graph().memo[split.condition], self.values = truth, dict(so_far)
+            results = self.attempt(nodes, wanted)
+            if not all(isinstance(x, Value) for x in results):
+                raise Refused
+            return results  # type: ignore[return-value]
+
+        try:
+            return [*control.branch(split.condition, functools.partial(rest, 1), functools.partial(rest, 0))]
+        except UnsupportedError as error:
+            self.refuse(f"{node.operator}: {error}", node.name)
+        except Refused:
+            if not self.refusals:
+                self.refuse(f"{node.operator}: {split}", node.name)
+        return [None] * len(wanted)
 
     def outputs(self, nodes: Sequence[Node], wanted: Sequence[Key]) -> list[Value]:
         """`attempt`, with one error for all that is refused."""
         results = self.attempt(nodes, wanted)
         if self.refusals:
             lines = [f"\n  {reason} (in {listed(names)})" for reason, names in self.refusals.items()]
-            raise UnsupportedError("the model needs what Kernlet does not support:" + "".join(lines))
+            message = "the model needs what Kernlet does not support:" + "".join(lines)
+            names = list(dict.fromkeys(current_graph().wanted_early))
+            raise InputsWantedEarly(message, names) if names else UnsupportedError(message)
         return results  # type: ignore[return-value]
 
     def value(self, key: Key) -> Value | None:
@@ -166,12 +272,17 @@ class Walk:
     def refuse(self, reason: str, name: str) -> None:
         self.refusals.setdefault(reason, []).append(name)
 
-    def _visit(self, node: Node) -> None:
+    def _visit(self, node: Node) -> control.RanksDiffer | None:
         title = f"{node.operator} {node.name!r}"
         results = None
         try:
             with subject(title), damage_reported(title):
-                results = self._convert(node)
+                try:
+                    results = self._convert(node)
+                except control.RanksDiffer as split:
+                    return split
+        except Refused:
+            pass
         except UnsupportedError as error:
             self.refuse(f"{node.operator}: {str(error).removeprefix(title + ': ')}", node.name)
         except (ValidationError, ModelError) as error:
@@ -180,14 +291,13 @@ class Walk:
         for position, key in enumerate(node.outputs):
             if key is not None:
                 self.values[key] = self.stand_in(key) if results is None else results[position]
+        return None
 
     def _convert(self, node: Node) -> Sequence[Value | None] | None:
         convert = self.converter(node)
         if None in [self.value(key) for key in node.inputs if key is not None]:
             return None
         results = convert(*(None if key is None else self.values[key] for key in node.inputs))
-        if results is None:  # its body holds a refused node
-            return None
         results = [results] if isinstance(results, Value) else results
         for position, key in enumerate(node.outputs):
             if key is not None and (position >= len(results) or results[position] is None):

@@ -153,7 +153,8 @@ def _reduce(node: Value, x: np.ndarray) -> Any:
 
 def _scan(node: Value, x: np.ndarray) -> np.ndarray:
     blocks = np.split(x, range(node.attrs["block"], x.shape[1], node.attrs["block"]), axis=1)
-    return np.concatenate([np.cumsum(block, axis=1, dtype=x.dtype) for block in blocks], axis=1)
+    running = np.cumsum if node.attrs["function"] == "add" else np.cumprod
+    return np.concatenate([running(block, axis=1, dtype=x.dtype) for block in blocks], axis=1)
 
 
 def _sort(node: Value, keys: np.ndarray) -> np.ndarray | None:

@@ -83,6 +83,7 @@ FUNCTIONS: dict[str, Function] = {
     "unfolded": Function(
         lambda a: None, cost=0
     ),  # itself; a constant stays as it is, and is read at run time
+    "bitcast": Function(lambda a: None, cost=0),  # the same bits in the Value's type, where either is a float
     "floor": Function(np.floor),
     "rint": Function(np.rint),
     "sqrt": Function(np.sqrt, cost=6),

@@ -24,18 +24,21 @@ _FIRST_WAYS, _WAYS = 8, 4  # runs that one pass merges: more of them mean fewer 
 _PASSES, _MOST_WAYS = 8, 15  # for a length known only at run time; 15**8 exceeds any int32
 
 
-def scan(x: Value) -> Value:
-    """The running sums along the middle axis of x[outer, length, inner]."""
+def scan(x: Value, function: str = "add") -> Value:
+    """The running sums, or with "multiply" products, along the middle axis of x[outer, length, inner]."""
     outer, length, inner = x.shape
     block = sizes.maximum(sizes.ceil_div(length, _MOST_SCAN_BLOCKS), _SCAN_BLOCK)
-    partial = Value("scan", (x,), x.shape, x.dtype, {"block": block})  # starts afresh in each block
+    attrs = {"function": function, "block": block}  # it starts afresh in each block
+    partial = Value("scan", (x,), x.shape, x.dtype, attrs)
     if sizes.at_most(length, block):
         return partial
     blocks = sizes.ceil_div(length, block)
     totals = p.gather(partial, [0, p.iota(blocks, 1, 3) * block + (block - 1), 2], (outer, blocks, inner))
-    totals = Value("scan", (totals,), totals.shape, x.dtype, {"block": _MOST_SCAN_BLOCKS})
+    totals = Value("scan", (totals,), totals.shape, x.dtype, attrs | {"block": _MOST_SCAN_BLOCKS})
     previous = p.iota(length, 1, 3) / block - 1
-    return p.where(previous < 0, partial, partial + p.gather(totals, [0, previous, 2], x.shape))
+    return p.where(
+        previous < 0, partial, p.apply(function, partial, p.gather(totals, [0, previous, 2], x.shape))
+    )
 
 
 def _merge_ways(length: Size) -> list[Size]:
@@ -111,6 +114,9 @@ def scatter(x: Value, targets: Value, updates: Value, function: str | None = Non
 
 def _by_sorting(x: Value, targets: Value, updates: Value, function: str | None) -> Value:
     """Sorting the targets lets each row find its own updates, so no two workers write to one place."""
+    if function is None and not sizes.at_most(1, targets.shape[0]):  # a skipped one, for the gathers below
+        targets = p.pad(targets, [(0, 1)], p.literal(-1, dt.int32))
+        updates = p.pad(updates, [(0, 1), (0, 0)], p.literal(0, updates.dtype))
     rows, (count,) = x.shape[0], targets.shape
     order = p.reshape(
         (sort if targets.is_constant else _in_passes)(p.reshape(targets, (1, count)), count), (count,)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kernlet.core.errors import UnsupportedError, ValidationError
 from kernlet.core.sizes import Size
-from kernlet.graph.value import Value, in_order
+from kernlet.graph.value import Value, in_order, next_serial
 
 
 class Check(NamedTuple):
@@ -20,11 +20,50 @@ class Check(NamedTuple):
 
 
 @dataclass
+class Action:
+    """Work of the host, which ends a stage. See `graph.control`."""
+
+    kind: str
+    inputs: tuple[Value, ...]
+    results: tuple[Value, ...]
+    details: dict[str, Any]
+    bodies: tuple[Graph, ...] = ()
+    checks: dict[Size, Check] = field(default_factory=dict)  # those made since the Action before
+
+
+@dataclass
 class Graph:
     inputs: dict[str, Value] = field(default_factory=dict)  # each size is an int or a bare symbol
     outputs: dict[str, Value] = field(default_factory=dict)
     checks: dict[Size, Check] = field(default_factory=dict)  # by the condition, tested for each new shape
     shared: set[Value] = field(default_factory=set)  # see `is_shared`
+
+    actions: list[Action] = field(default_factory=list)
+    memo: dict[Hashable, Any] = field(default_factory=dict)  # see `control.once`
+    outer: Graph | None = None  # of a branch or a loop's body
+    serial: int = field(default_factory=next_serial)
+
+    # Kept in the outermost graph.
+    symbols: list[str] = field(default_factory=list)  # those that Actions tell
+    bodies: int = 0  # how many graphs were built within it
+    wanted_early: list[str] = field(
+        default_factory=list
+    )  # inputs whose contents a reader could not do without
+
+    def scopes(self) -> list[Graph]:
+        """This graph and those around it, outwards."""
+        return [self, *(self.outer.scopes() if self.outer else ())]
+
+    def add(self, action: Action) -> None:
+        action.checks, self.checks = self.checks | action.checks, {}
+        self.actions.append(action)
+
+    def take_over(self, body: Graph) -> None:
+        """Makes the work of an inner graph unconditional."""
+        for action in body.actions:
+            self.add(action)
+        self.checks |= body.checks
+        self.memo |= body.memo
 
     def rewritten(self, rule: Callable[[Value], Value | None], only: Container[Value] | None = None) -> Graph:
         """Replaces each value, or `only` some, by what `rule` gives, if anything. It sees new inputs."""
@@ -48,10 +87,12 @@ _subject: ContextVar[str] = ContextVar("subject", default="")
 
 @contextmanager
 def tracing(graph: Graph) -> Iterator[Graph]:
-    token = _graph.set(graph)
+    """The nodes of a branch or of a loop's body are subjects of their own."""
+    token, named = _graph.set(graph), _subject.set("" if graph.outer else _subject.get())
     try:
         yield graph
     finally:
+        _subject.reset(named)
         _graph.reset(token)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,12 +11,13 @@ from kernlet.core.quant import Quant
 from kernlet.core.sizes import Shape, Size
 
 VIEWS = frozenset({"reshape", "transpose", "slice", "expand"})
+next_serial = itertools.count().__next__
 
 
 class Value:
     """Immutable. Made by the functions of `primitives`, which say what each `op` and its `attrs` mean."""
 
-    __slots__ = ("attrs", "dtype", "folded", "inputs", "is_constant", "op", "quant", "shape")
+    __slots__ = ("attrs", "dtype", "folded", "inputs", "is_constant", "op", "quant", "serial", "shape")
 
     def __init__(
         self,
@@ -38,6 +40,7 @@ class Value:
             and all(isinstance(size, int) for size in self.shape)
         )
         self.folded: Any = NotImplemented  # the memo of `fold.known`
+        self.serial = next_serial()  # tells what a branch or a loop makes from what it finds
 
     @property
     def rank(self) -> int:

@@ -32,6 +32,8 @@ def evaluate(function: str, args: Sequence[Instr], types: Sequence[dt.DType], dt
         return b.select(*args)
     if function == "unfolded":
         return args[0]
+    if function == "bitcast":
+        return args[0].bitcast(register_type(dtype))
     if function == "round_operand":
         return intrinsics.round_operand(args[0], dtype)
     args = [

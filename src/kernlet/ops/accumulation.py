@@ -44,6 +44,34 @@ def cumulative_sum(
 
     `include_initial` puts a 0 first; `exclusive` does so and drops the total. `reverse` runs from the end.
     """
+    return _running("add", x, axis, dtype, include_initial, exclusive, reverse, quant)
+
+
+@operator()
+def cumulative_prod(
+    x: Value,
+    axis: int | None = None,
+    *,
+    dtype: object = None,
+    include_initial: bool = False,
+    exclusive: bool = False,
+    reverse: bool = False,
+    quant: Quant | None = None,
+) -> Value:
+    """The running product along an axis, with the options of `cumulative_sum`. It starts from 1."""
+    return _running("multiply", x, axis, dtype, include_initial, exclusive, reverse, quant)
+
+
+def _running(
+    function: str,
+    x: Value,
+    axis: int | None,
+    dtype: object,
+    include_initial: bool,
+    exclusive: bool,
+    reverse: bool,
+    quant: Quant | None,
+) -> Value:
     x = tensor(x)
     require(axis is not None or x.rank == 1, "got no axis for the shape {}, expected one", x.shape)
     axis = axis_of(0 if axis is None else axis, x.rank)
@@ -55,9 +83,10 @@ def cumulative_sum(
     numbers, length = real(x), x.shape[axis]
     numbers = flip(numbers, axis) if reverse else numbers
     columns = (sizes.product(x.shape[:axis]), length, sizes.product(x.shape[axis + 1 :]))
-    sums = p.reshape(ordered.scan(p.reshape(numbers, columns)), x.shape)
+    sums = p.reshape(ordered.scan(p.reshape(numbers, columns), function), x.shape)
     if include_initial or exclusive:
-        sums = p.pad(sums, [(int(other == axis), 0) for other in range(x.rank)], p.literal(0, sums.dtype))
+        start = p.literal(int(function == "multiply"), sums.dtype)
+        sums = p.pad(sums, [(int(other == axis), 0) for other in range(x.rank)], start)
         sums = sums if include_initial else p.slice_axis(sums, axis, 0, length)
     return stored(flip(sums, axis) if reverse else sums, x, quant)
 

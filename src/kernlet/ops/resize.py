@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from kernlet.ops.registry import operator
 from kernlet.ops.shapes import repeat, repeated, shape_of, taken
 from kernlet.ops.windows import channels_first
 
-_COORDINATES = (
+Coordinates: TypeAlias = Literal[
     "half_pixel",
     "half_pixel_symmetric",
     "pytorch_half_pixel",
@@ -36,8 +36,8 @@ _COORDINATES = (
     "align_corners",
     "asymmetric",
     "tf_crop_and_resize",
-)
-_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+]
+Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 _UNROLLED_TAPS = 4  # more than this many are summed by a loop
 
 
@@ -234,8 +234,8 @@ def resize(
     """
     x, mode = tensor(x), choice("mode", mode, ("nearest", "linear", "cubic"))
     coordinates, rounding = (
-        choice("coordinates", coordinates, _COORDINATES),
-        choice("rounding", rounding, _ROUNDINGS),
+        choice("coordinates", coordinates, get_args(Coordinates)),
+        choice("rounding", rounding, get_args(Rounding)),
     )
     cubic = number("cubic_coefficient", cubic_coefficient) if mode == "cubic" else None
     cropping = coordinates == "tf_crop_and_resize"

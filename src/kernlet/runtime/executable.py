@@ -44,7 +44,9 @@ class Executable:
         key = device, plan.code
         self._module = _modules.get(key) or _modules.setdefault(key, _Module(*key))
         self.constants = device.upload(plan.constants)
-        self.plan = plan._replace(constants=np.empty(0, np.uint8))  # a GPU has its own copy
+        self.plan = plan._replace(constants=np.empty(0, np.uint8), stages=())  # a GPU has its own copy
+        own = str(THREADS), str(STEP)
+        self.names = [entry for entry in plan.sizes if isinstance(entry, str) and entry not in own]
 
     @property
     def module(self) -> Any:

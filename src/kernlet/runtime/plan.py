@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,28 +58,41 @@ class Plan(NamedTuple):
     sizes: list[Any]  # see `SizeTable`
     code: bytes
     constants: np.ndarray
+    # A Plan of several stages has only its ports, without the sizes of outputs, and these two.
+    script: Sequence[Any] = ()  # see `runtime.stages`
+    stages: Sequence[Plan] = ()
 
 
 _RECORDS: tuple[Any, ...] = (Port, Port, Check, Step, Temporary, lambda *pair: pair)
-_LENGTHS = struct.Struct("<QQ")
+_LENGTH = struct.Struct("<Q")
 
 
 def save(name: str, plan: Plan) -> None:
-    description = json.dumps(plan[:-2]).encode()
-    head = _LENGTHS.pack(len(description), len(plan.code)) + description + plan.code
-    cache.write(name, [head, bytes(-len(head) % ALIGNMENT), plan.constants.data])
+    plans = [plan, *plan.stages]
+    described = [[*one[:-4], len(one.code), one.constants.nbytes, one.script] for one in plans]
+    description = json.dumps(described).encode()
+    pieces: list[Any] = [_LENGTH.pack(len(description)) + description]
+    pieces += [piece for one in plans for piece in (one.code, one.constants.data)]
+    cache.write(name, [part for piece in pieces for part in (piece, bytes(-len(piece) % ALIGNMENT))])
 
 
 def load(name: str) -> Plan | None:
     """The constants stay in the mapped file."""
     if (entry := cache.read(name)) is None:
         return None
-    description_length, code_length = _LENGTHS.unpack_from(entry)
-    code = _LENGTHS.size + description_length
-    end = code + code_length
-    *lists, sizes = json.loads(bytes(entry[_LENGTHS.size : code]))
-    fields: list[Any] = [
-        [record(*item) for item in items] for record, items in zip(_RECORDS, lists, strict=True)
-    ]
-    fields += [sizes, bytes(entry[code:end]), np.frombuffer(entry, np.uint8, offset=end + -end % ALIGNMENT)]
-    return Plan(*fields)
+    start = 0
+
+    def piece(length: int) -> memoryview:
+        nonlocal start
+        taken, start = entry[start : start + length], start + length + -length % ALIGNMENT
+        return taken
+
+    description = piece(_LENGTH.size + _LENGTH.unpack_from(entry)[0])[_LENGTH.size :]
+    plans = []
+    for *lists, sizes, code, constants, script in json.loads(bytes(description)):
+        fields: list[Any] = [
+            [record(*item) for item in items] for record, items in zip(_RECORDS, lists, strict=True)
+        ]
+        fields += [sizes, bytes(piece(code)), np.frombuffer(piece(constants), np.uint8), script]
+        plans.append(Plan(*fields))
+    return plans[0]._replace(stages=plans[1:])

@@ -54,6 +54,21 @@ def evaluate(entries: Sequence[Any], symbols: Mapping[str, int]) -> list[int]:
     return values
 
 
+def formula(sizes: Iterable[Size]) -> list[Any]:
+    """A table of its own for a few sizes, and their positions in it."""
+    table = SizeTable()
+    return [table.entries, [table.add(size) for size in sizes]]
+
+
+def solved(formula: Sequence[Any], symbols: Mapping[str, int]) -> list[int]:
+    values = evaluate(formula[0], symbols)
+    return [values[position] for position in formula[1]]
+
+
+def names_in(size: Size) -> set[str]:
+    return {entry for entry in formula([size])[0] if isinstance(entry, str)}
+
+
 def depending_on(entries: Sequence[Any], symbol: str) -> list[tuple[int, Any]]:
     """The entries that change with a symbol, with their positions."""
     found: dict[int, Any] = {}

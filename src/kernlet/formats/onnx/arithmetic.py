@@ -15,7 +15,7 @@ from kernlet.formats.onnx.movement import Given, listed
 from kernlet.graph import fold
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
-from kernlet.ops import accumulation, arithmetic, logic, products, reductions, shapes, transcendental
+from kernlet.ops import arithmetic, logic, products, reductions, shapes, transcendental
 from kernlet.ops.operands import axes_of, axis_of, real
 
 
@@ -107,11 +107,12 @@ def position(function: Callable[..., Value]) -> Callable[..., Value]:
     return convert
 
 
-def cumulative_sum(x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
-    along = reading.scalar(axis, "an axis")
-    return accumulation.cumulative_sum(
-        x, along, dtype=x.dtype, exclusive=bool(exclusive), reverse=bool(reverse)
-    )
+def cumulative(function: Callable[..., Value]) -> Callable[..., Value]:
+    def convert(x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
+        along = reading.scalar(axis, "an axis")
+        return function(x, along, dtype=x.dtype, exclusive=bool(exclusive), reverse=bool(reverse))
+
+    return convert
 
 
 def over_axis(function: Callable[..., Value]) -> Callable[..., Value]:

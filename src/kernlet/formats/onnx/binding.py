@@ -72,7 +72,7 @@ def check_inputs(inputs: Sequence[Any], schema: defs.OpSchema) -> None:
         elif isinstance(x, Value):
             allowed = f"tensor({tensors.TYPE_NAMES[x.dtype]})" in formal.types
             require(allowed, "got {} for {}, expected one of {}", x.dtype, formal.name, sorted(formal.types))
-            first = bound.setdefault(formal.type_str, x.dtype)
+            first = bound.setdefault(formal.type_str, x.dtype) if formal.is_homogeneous else x.dtype
             require(
                 x.dtype is first, "got {} for {}, expected {} like the others", x.dtype, formal.name, first
             )

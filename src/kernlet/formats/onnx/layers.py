@@ -175,12 +175,19 @@ def batch_norm(
     epsilon: float,
     momentum: float,
     spatial: int = 1,
-    training_mode: Literal[0] = 0,
+    training_mode: int = 0,
     node: Context,
-) -> Value:
-    """`momentum` matters only in training."""
+) -> Any:
+    """In training, x is normalised by its own statistics, and the running ones move towards those."""
+    if training_mode:
+        own = [shapes.flatten(one) for one in reductions.moments(real(x), [0, *range(2, x.rank)])]
+        running = [
+            p.cast(real(old) * momentum + p.cast(new, real(old).dtype) * (1 - momentum), old.dtype)
+            for old, new in zip((mean, variance), own, strict=True)
+        ]
+        return [normalization.batch_norm(x, own[0], own[1], scale, bias, epsilon=epsilon), *running]
     if node.outputs > 1:
-        raise UnsupportedError("the outputs of training")
+        raise UnsupportedError("the outputs of training before opset 14")
     parameters, numbers = [mean, variance, scale, bias], x
     if not spatial or x.rank == 1:  # each position is a channel
         parameters = [shapes.flatten(one) for one in parameters]
@@ -214,20 +221,6 @@ def group_norm(
 
 def gelu(x: Value, *, approximate: Literal["none", "tanh"]) -> Value:
     return activations.gelu(x, approximate)
-
-
-def dropout(
-    x: Value,
-    ratio: Value | float | None = None,
-    training: Value | None = None,
-    *,
-    seed: int = 0,
-    node: Context,
-) -> list[Value]:
-    trains = training is not None and reading.scalar(training, "a training mode")
-    if trains and (not isinstance(ratio, Value) or reading.scalar(ratio, "a ratio")):
-        raise UnsupportedError("random draws for training")
-    return [x, p.full(x.shape, 1, dt.bool_ if node.version >= 10 else x.dtype)]
 
 
 def grid_sample(
@@ -278,27 +271,20 @@ def resize(
     *,
     antialias: int = 0,
     axes: Numbers = None,
-    coordinate_transformation_mode: Literal[
-        "half_pixel",
-        "half_pixel_symmetric",
-        "pytorch_half_pixel",
-        "tf_half_pixel_for_nn",
-        "align_corners",
-        "asymmetric",
-        "tf_crop_and_resize",
-    ] = "half_pixel",
+    coordinate_transformation_mode: resizing.Coordinates = "half_pixel",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0,
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
     mode: Literal["nearest", "linear", "cubic"],
-    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "floor",
+    nearest_mode: resizing.Rounding = "floor",
     node: Context,
 ) -> Value:
     if node.version == 10:
         require(mode != "cubic", "got mode='cubic', expected 'nearest' or 'linear' in opset 10")
         return upsample(x, roi, mode=mode)  # type: ignore[arg-type]
-    size, region = listed(lengths, "a size"), None
+    read = reading.lengths if keep_aspect_ratio_policy == "stretch" else reading.numbers
+    size, region = [] if lengths is None else read(lengths, "a size"), None
     if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None:
         ends = listed(real(roi), "a region")
         region = list(zip(ends[: len(ends) // 2], ends[len(ends) // 2 :], strict=True))

@@ -17,21 +17,25 @@ from kernlet.core.errors import UnsupportedError
 from kernlet.formats import reading
 from kernlet.formats.onnx.binding import Context
 from kernlet.formats.onnx.tensors import Tensors
-from kernlet.graph import fold
 from kernlet.graph import primitives as p
 from kernlet.graph.ratios import Ratio, ratios
 from kernlet.graph.tracing import require
-from kernlet.graph.value import VIEWS, Value
-from kernlet.ops import accumulation, indexing, logic, padding, ranges, shapes, sorting
+from kernlet.graph.value import Value
+from kernlet.ops import accumulation, arithmetic, attention, indexing, logic, padding, ranges, shapes, sorting
 from kernlet.ops.operands import axes_of, axis_of, real
 
 Given: TypeAlias = Value | Sequence[Any] | None
-Reduction: TypeAlias = Literal["none", "add", "mul", "min", "max"]
+Reduction: TypeAlias = Literal["none", "add", "mul", "min", "max", "mean"]
 
 
 def listed(given: Given, meaning: str) -> list[Any]:
     """The numbers and Sizes of an attribute or of an input that acts as one; none if it is left out."""
     return reading.numbers(given, meaning) if isinstance(given, Value) else list(given or ())
+
+
+def measures(given: Given, meaning: str) -> list[Any]:
+    """`listed`, for a converter that takes Sizes for all of them."""
+    return reading.measures(given, meaning) if isinstance(given, Value) else list(given or ())
 
 
 def constant(
@@ -52,7 +56,7 @@ def constant(
 
 def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
     fill = p.constant(0, dt.float32) if value is None else p.reshape(value, ())
-    return shapes.broadcast_to(fill, listed(shape, "a shape"))
+    return shapes.broadcast_to(fill, reading.lengths(shape, "a shape"))
 
 
 def cast(x: Value, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Value:
@@ -67,15 +71,13 @@ def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up
     return cast(x, to=like.dtype)
 
 
+def bit_cast(x: Value, *, to: DType) -> Value:
+    require(x.dtype.size == to.size, "got {} to read as {}, expected types of one size", x.dtype, to)
+    return p.apply("bitcast", x, dtype=to) if x.dtype.is_float or to.is_float else p.cast(x, to)
+
+
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: Literal[1] = 1) -> Value:
-    bounds = [p.reshape(x, ()) for x in (start, limit, delta)]
-    if not start.dtype.is_float or all(x.is_constant for x in bounds):
-        return ranges.arange(*(reading.scalar(real(x), "a bound") for x in bounds), dtype=start.dtype)
-    first, last, step = map(real, bounds)
-    if (negated_count := ratios((first - last) / step)) is None:
-        raise UnsupportedError("a bound computed from the contents of an input")
-    steps = p.cast(p.iota(sizes.maximum(-negated_count.item().floor(), 0)), first.dtype)
-    return p.cast(steps * step + first, start.dtype)
+    return reading.arange(start, limit, delta)
 
 
 def eye_like(x: Value, *, dtype: DType | None = None, k: int = 0) -> Value:
@@ -84,28 +86,15 @@ def eye_like(x: Value, *, dtype: DType | None = None, k: int = 0) -> Value:
 
 
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int, node: Context) -> Value:
-    count, indices = reading.scalar(cast(depth, to=dt.int64), "a depth"), p.cast(indices, dt.int64)
+    count, indices = reading.lengths(cast(depth, to=dt.int64), "a depth")[0], p.cast(indices, dt.int64)
     if node.version >= 11:
         indices = p.where(indices < 0, indices + count, indices)
     off, on = shapes.unstack(p.reshape(values, (2,)))
     return logic.where(ranges.one_hot(indices, count, axis, dtype="bool"), on, off)
 
 
-def non_zero(x: Value) -> Value:
-    """Of constants, and of a repeated one, which is how older exporters spell a range."""
-    if x.rank and (numbers := fold.known_numbers(x)) is not None:
-        return p.constant(np.nonzero(numbers), dt.int64)
-    source = x
-    while source.op in VIEWS or (source.attrs.get("function") == "cast" and not source.is_constant):
-        source = source.inputs[0]
-    if x.rank == 1 and (numbers := fold.known_numbers(source)) is not None and (numbers == 1).all():
-        return shapes.expand_dims(ranges.arange(x.shape[0]))
-    raise UnsupportedError("a result whose size depends on the contents of an input")
-
-
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    wanted = listed(shape, "a shape")
-    return shapes.reshape(x, [x.shape[i] if n == 0 and not allowzero else n for i, n in enumerate(wanted)])
+    return shapes.reshape(x, reading.new_shape(x, shape, zero_copies=not allowzero))
 
 
 def flatten(x: Value, *, axis: int) -> Value:
@@ -114,17 +103,21 @@ def flatten(x: Value, *, axis: int) -> Value:
 
 
 def expand(x: Value, shape: Value) -> Value:
-    return p.expand(x, p.broadcast_shape(x.shape, shapes.shape_of("shape", listed(shape, "a shape"))))
+    return p.expand(
+        x, p.broadcast_shape(x.shape, shapes.shape_of("shape", reading.lengths(shape, "a shape")))
+    )
 
 
 def tile(x: Value, repeats: Value) -> Value:
-    counts = listed(repeats, "repeats")
+    counts = reading.lengths(repeats, "repeats")
     require(len(counts) == x.rank, "got the repeats {} for {}, expected one for each axis", counts, x.shape)
     return shapes.tile(x, counts)
 
 
 def split(x: Value, split: Given = None, *, axis: int, num_outputs: int | None = None, node: Context) -> Any:
-    sections: Any = listed(split, "sections") or node.outputs
+    sections: Any = (
+        reading.lengths(split, "sections") if isinstance(split, Value) else split
+    ) or node.outputs
     if num_outputs is not None:
         require(split is None and num_outputs > 0, "got num_outputs={}, expected it alone", num_outputs)
         require(num_outputs == node.outputs, "got {} outputs, expected {}", node.outputs, num_outputs)
@@ -133,7 +126,7 @@ def split(x: Value, split: Given = None, *, axis: int, num_outputs: int | None =
 
 
 def slice_(x: Value, starts: Given, ends: Given, axes: Given = None, steps: Given = None) -> Value:
-    first = listed(starts, "a start")
+    first = measures(starts, "a start")
     chosen = axes_of(listed(axes, "an axis") or range(len(first)), x.rank)
     strides = listed(steps, "a step") or [1] * len(first)
     # Unlike Python, ONNX starts a backward slice at 0 if its start lies before the axis.
@@ -141,7 +134,7 @@ def slice_(x: Value, starts: Given, ends: Given, axes: Given = None, steps: Give
         sizes.maximum(start, -x.shape[axis]) if step < 0 and start != -1 else start
         for start, axis, step in zip(first, chosen, strides, strict=True)
     ]
-    return indexing.slice(x, first, listed(ends, "an end"), strides, chosen)
+    return indexing.slice(x, first, measures(ends, "an end"), strides, chosen)
 
 
 def pad(
@@ -152,7 +145,7 @@ def pad(
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"],
 ) -> Value:
-    amounts, chosen = listed(pads, "padding"), axes_of(listed(axes, "an axis") or None, x.rank)
+    amounts, chosen = measures(pads, "padding"), axes_of(listed(axes, "an axis") or None, x.rank)
     require(len(amounts) == 2 * len(chosen), "got pads={}, expected two for each of {}", amounts, chosen)
     pairs = {axis: (amounts[i], amounts[i + len(chosen)]) for i, axis in enumerate(chosen)}
     fill = 0 if value is None or (isinstance(value, Value) and 0 in value.shape) else value
@@ -180,16 +173,43 @@ def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int, reduction: Reduction = "none"
 ) -> Value:
-    return accumulation.scatter_elements(x, indices, updates, axis, reduction)
+    return _scattered(
+        lambda x, new, how: accumulation.scatter_elements(x, indices, new, axis, how), x, updates, reduction
+    )
 
 
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none") -> Value:
-    return accumulation.scatter_nd(x, indices, updates, reduction)
+    return _scattered(
+        lambda x, new, how: accumulation.scatter_nd(x, indices, new, how), x, updates, reduction
+    )
+
+
+def _scattered(
+    scatter: Callable[[Value, Value, str], Value], x: Value, updates: Value, reduction: str
+) -> Value:
+    if reduction != "mean":
+        return scatter(x, updates, reduction)
+    require(x.dtype is not dt.bool_, "got bool for a mean, expected numbers")
+    wide = real(x).dtype if x.dtype.is_float else dt.integer(8, x.dtype.is_signed)
+    total = scatter(p.cast(x, wide), p.cast(updates, wide), "add")
+    count = scatter(p.full(x.shape, 1, wide), p.full(updates.shape, 1, wide), "add")
+    return p.cast(total / count if wide.is_float else arithmetic.floor_divide(total, count), x.dtype)
+
+
+def tensor_scatter(
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int,
+    mode: Literal["linear", "circular"],
+) -> Value:
+    return attention.update_cache(cache, update, starts, axis, circular=mode == "circular")
 
 
 def top_k(x: Value, k: Value | int, *, axis: int, largest: int = 1, sorted: int = 1) -> Any:
     """Any order will do where `sorted` is 0."""
-    count = reading.scalar(k, "k") if isinstance(k, Value) else k
+    count = reading.lengths(k, "k")[0] if isinstance(k, Value) else k
     return sorting.top_k(x, count, axis, largest=bool(largest))
 
 
@@ -222,6 +242,11 @@ def sequence_at(items: Tensors, position: Value) -> Value:
 def sequence_insert(items: Tensors, x: Value, position: Value | None = None) -> Tensors:
     index = _position(position, len(items), len(items))
     return Tensors((*items[:index], x, *items[index:]))
+
+
+def sequence_erase(items: Tensors, position: Value | None = None) -> Tensors:
+    index = _position(position, len(items) - 1, len(items))
+    return Tensors((*items[:index], *items[index + 1 :]))
 
 
 def concat_from_sequence(items: Tensors, *, axis: int, new_axis: int) -> Value:

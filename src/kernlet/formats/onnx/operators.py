@@ -10,11 +10,12 @@ from typing import Any
 
 from kernlet.core import sizes
 from kernlet.formats.onnx import arithmetic as maths
-from kernlet.formats.onnx import layers, movement, quantized, recurrent
+from kernlet.formats.onnx import control, draws, fused, layers, movement, quantized, recurrent, selection
 from kernlet.formats.onnx.movement import listed
 from kernlet.formats.onnx.tensors import Tensors
 from kernlet.graph import primitives as p
 from kernlet.ops import (
+    accumulation,
     activations,
     arithmetic,
     blocks,
@@ -31,6 +32,7 @@ from kernlet.ops import (
 )
 from kernlet.ops.einsum import einsum
 from kernlet.ops.recurrent import reverse_sequence
+from kernlet.ops.selection import compress
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     # Element by element
@@ -43,6 +45,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Asinh": transcendental.asinh,
     "Atan": transcendental.atan,
     "Atanh": transcendental.atanh,
+    "BitCast": movement.bit_cast,
     "BitShift": maths.bit_shift,
     "BitwiseAnd": logic.bitwise_and,
     "BitwiseNot": logic.bitwise_invert,
@@ -108,7 +111,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     # Reductions
     "ArgMax": maths.position(reductions.argmax),
     "ArgMin": maths.position(reductions.argmin),
-    "CumSum": maths.cumulative_sum,
+    "CumProd": maths.cumulative(accumulation.cumulative_prod),
+    "CumSum": maths.cumulative(accumulation.cumulative_sum),
     "ReduceL1": maths.reduction(maths.in_own_type(reductions.l1_norm)),
     "ReduceL2": maths.reduction(reductions.l2_norm),
     "ReduceLogSum": maths.reduction(maths.log_sum),
@@ -125,7 +129,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "BatchNormalization": layers.batch_norm,
     "Conv": layers.conv,
     "ConvTranspose": layers.conv_transpose,
-    "Dropout": layers.dropout,
+    "Dropout": draws.dropout,
     "Einsum": lambda *inputs, equation: p.cast(einsum(equation, *inputs), inputs[0].dtype),
     "Gemm": maths.gemm,
     "GlobalAveragePool": pooling.global_avg_pool,
@@ -161,7 +165,6 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "GatherElements": movement.gather_elements,
     "GatherND": indexing.gather_nd,
     "Identity": lambda x: x,
-    "NonZero": movement.non_zero,
     "OneHot": movement.one_hot,
     "Pad": movement.pad,
     "Range": movement.arange,
@@ -176,15 +179,36 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "SpaceToDepth": movement.in_blocks(blocks.space_to_depth),
     "Split": movement.split,
     "Squeeze": lambda x, axes=None: shapes.squeeze(x, listed(axes, "an axis") or None),
+    "TensorScatter": movement.tensor_scatter,
     "Tile": movement.tile,
     "Transpose": lambda x, perm=None: shapes.transpose(x, perm),
     "Trilu": lambda x, k=0, *, upper: (padding.triu if upper else padding.tril)(x, k),
     "Unsqueeze": lambda x, axes: shapes.expand_dims(x, listed(axes, "an axis")),
+    # Results whose size depends on the data
+    "Compress": lambda x, condition, axis=None: compress(condition, x, axis),
+    "NonMaxSuppression": selection.non_max_suppression,
+    "NonZero": selection.non_zero,
+    "Unique": selection.unique,
+    # Control flow
+    "If": control.if_,
+    "Loop": control.loop,
+    "Scan": control.scan,
+    # Random draws
+    "Bernoulli": draws.bernoulli,
+    "Multinomial": draws.multinomial,
+    "RandomNormal": draws.normal,
+    "RandomNormalLike": draws.like(draws.normal),
+    "RandomUniform": draws.uniform,
+    "RandomUniformLike": draws.like(draws.uniform),
+    # Optional values that are known to be there, or not to be
+    "OptionalGetElement": lambda x: x,
+    "OptionalHasElement": lambda x=None: p.constant(x is not None),
     # Sequences
     "ConcatFromSequence": movement.concat_from_sequence,
     "SequenceAt": movement.sequence_at,
     "SequenceConstruct": lambda *items: Tensors(items),
     "SequenceEmpty": lambda dtype=None: Tensors(),
+    "SequenceErase": movement.sequence_erase,
     "SequenceInsert": movement.sequence_insert,
     "SequenceLength": lambda items: p.size_tensor(len(items)),
     "SplitToSequence": movement.split_to_sequence,
@@ -199,6 +223,25 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 MICROSOFT_OPERATORS: dict[str, Callable[..., Any]] = {
+    # Fused
+    "Attention": fused.self_attention,
+    "BiasGelu": fused.gelu("none"),
+    "EmbedLayerNormalization": fused.embed_layer_norm,
+    "FastGelu": fused.gelu("tanh"),
+    "FusedConv": fused.conv,
+    "FusedGemm": fused.gemm,
+    "FusedMatMul": fused.matmul,
+    "Gelu": fused.gelu("none"),
+    "GroupQueryAttention": fused.group_query_attention,
+    "LayerNormalization": fused.layer_norm,
+    "MultiHeadAttention": fused.multi_head_attention,
+    "QAttention": fused.quantized_attention,
+    "QuickGelu": fused.quick_gelu,
+    "RotaryEmbedding": fused.rotary_embedding,
+    "SimplifiedLayerNormalization": fused.rms_norm,
+    "SkipLayerNormalization": fused.skip_layer_norm,
+    "SkipSimplifiedLayerNormalization": fused.skip_rms_norm,
+    # Quantized
     "DequantizeLinear": quantized.dequantize,
     "DynamicQuantizeLSTM": recurrent.dynamic_quantize_lstm,
     "DynamicQuantizeMatMul": quantized.dynamic_matmul,

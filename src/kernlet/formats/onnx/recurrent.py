@@ -34,7 +34,9 @@ _ACTIVATIONS = {
 }
 
 
-def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Activation]:
+def activations_named(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> list[Activation]:
     unused, result = {"alpha": list(alphas), "beta": list(betas)}, []
     for name in names:
         if name.lower() not in _ACTIVATIONS:
@@ -69,7 +71,7 @@ def _directions(
     require(fits, message, feedback.shape, len(backwards), hidden_size)
     if layout:
         x, hidden, cell = (None if one is None else permute_dims(one, (1, 0, 2)) for one in (x, hidden, cell))
-    functions = _activations(activations or usual * 2, activation_alpha, activation_beta)
+    functions = activations_named(activations or usual * 2, activation_alpha, activation_beta)
     results = []
     for number, reverse in enumerate(backwards):
         w, r, b, *rest = (

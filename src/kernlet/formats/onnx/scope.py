@@ -1,11 +1,11 @@
-"""Walks the nodes of a graph, of a branch or of a function's body. Branches and functions are expanded."""
+"""Walks the nodes of a graph, of a branch or of a function's body. Functions are expanded."""
 
 from __future__ import annotations
 
 import functools
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import onnx
@@ -17,15 +17,17 @@ from kernlet.formats import reading
 from kernlet.formats.onnx import binding, tensors
 from kernlet.formats.onnx.operators import MICROSOFT_OPERATORS, OPERATORS
 from kernlet.formats.reading import Converter, Key, Node
-from kernlet.graph import fold
 from kernlet.graph import primitives as p
-from kernlet.graph.tracing import Graph, require, tracing
+from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
-from kernlet.ops.logic import where
 
 Attributes: TypeAlias = Mapping[str, AttributeProto]
 
 _MOST_NESTING = 48
+_WRITTEN_WITHOUT_A_DOMAIN = (
+    "LayerNormalization",
+    "SimplifiedLayerNormalization",
+)  # by ONNX Runtime, in any opset
 
 
 def _domain(name: str) -> str:
@@ -159,17 +161,25 @@ class Scope(reading.Walk):
         domain, operator = _domain(proto.domain), proto.op_type
         if (function := self.model.functions.get((domain, operator, proto.overload))) is not None:
             return self._local_function(node, function)
+        if (
+            not domain
+            and operator in _WRITTEN_WITHOUT_A_DOMAIN
+            and not defs.has(operator, self.opsets.get("", 1))
+        ):
+            domain = "com.microsoft"
         table = {"": OPERATORS, "com.microsoft": MICROSOFT_OPERATORS}.get(domain, {})
         if operator not in table and (domain or not defs.has(operator)):
             raise UnsupportedError("the operator is not implemented")
-        require(domain in self.opsets, "got no opset for the domain {!r}, expected one", domain)
+        require(
+            _domain(proto.domain) in self.opsets, "got no opset for the domain {!r}, expected one", domain
+        )
         schema = None if domain else binding.specification(operator, self.opsets[domain])
         attributes = given if schema is None else binding.with_defaults(given, schema)
-        if operator == "If":
-            return self._if(node)
         if operator in table:
             context = binding.Context(schema.since_version if schema else 1, len(node.outputs))
             keywords = binding.keywords(table[operator], attributes, context, self.model.files)
+            if schema and _subgraphs(attributes):
+                return self._with_subgraphs(node, table[operator], schema, keywords)
             convert = functools.partial(table[operator], **keywords)
         elif schema and (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
             convert = functools.partial(self._standard_function, node, schema, attributes)
@@ -200,11 +210,13 @@ class Scope(reading.Walk):
         return (*self.path, node.name.removeprefix("/".join((*self.path, ""))))
 
     def _expand(self, inner: Scope, given: Mapping[Key, Any], wanted: Sequence[Key | None]) -> Any:
-        """The wanted values of an inner scope, or None if a refusal keeps it from computing them."""
+        """The wanted values of an inner scope."""
         inner.refusals, inner.values = self.refusals, dict(given)
         names = [name for name in wanted if name is not None]
         values = dict(zip(names, inner.attempt(inner.nodes, names), strict=True))
-        return None if None in values.values() else [values.get(name) for name in wanted]
+        if None in values.values():
+            raise reading.Refused
+        return [values.get(name) for name in wanted]
 
     def _call(self, node: Node, inner: Scope, inputs: Sequence[Any]) -> Any:
         assert isinstance(inner.body, FunctionProto)
@@ -245,34 +257,31 @@ class Scope(reading.Walk):
             raise UnsupportedError("this form of the operator")
         return self._call(node, self._function_scope(node, function, attributes), inputs)
 
-    def _if(self, node: Node) -> Converter:
-        branches = [
-            Scope(self.model, graph, self.opsets, self._path_into(node), self.arguments, self.absent)
-            for graph in (node.source[1][name].g for name in ("then_branch", "else_branch"))
-        ]
-        self._list_refusals(node, branches)
+    def _with_subgraphs(
+        self, node: Node, convert: Callable[..., Any], schema: Any, keywords: Any
+    ) -> Converter:
+        """The converter gets each subgraph as a function."""
+        bodies = {
+            name: Scope(self.model, one.g, self.opsets, self._path_into(node), self.arguments, self.absent)
+            for name, one in node.source[1].items()
+            if one.type == AttributeProto.GRAPH
+        }
+        self._list_refusals(node, list(bodies.values()))
+        own = len(node.source[0].input)
 
-        def convert(condition: Value, *captured: Value | None) -> Any:
-            def results(branch: Scope) -> Any:
-                assert isinstance(branch.body, GraphProto)
-                visible = {name: x for name, x in zip(node.inputs[1:], captured, strict=True) if name}
-                return self._expand(branch, visible, [one.name for one in branch.body.output])
+        def with_captured(*inputs: Any) -> Any:
+            visible = {name: x for name, x in zip(node.inputs[own:], inputs[own:], strict=True) if name}
 
-            condition = p.reshape(condition, ())
-            if (known := fold.known(condition)) is not None and known.dtype != object:
-                return results(branches[0 if known else 1])
-            # Otherwise both branches run, which is right if they give equal shapes and neither can fail.
-            with tracing(Graph()) as both:
-                first, second = map(results, branches)
-            if first is None or second is None:
-                return None
-            shapes = [[getattr(x, "shape", None) for x in results] for results in (first, second)]
-            if both.checks or shapes[0] != shapes[1] or None in shapes[0]:
-                source = "the contents of an input" if known is None else "sizes that shapes= has not pinned"
-                raise UnsupportedError(f"branches of different shapes, chosen by {source}")
-            return [where(condition, *pair) for pair in zip(first, second, strict=True)]
+            def run(inner: Any, *arguments: Any) -> list[Any]:
+                names = [one.name for one in inner.body.input][: len(arguments)]
+                given = visible | dict(zip(names, arguments, strict=True))
+                return self._expand(inner, given, [one.name for one in inner.body.output])
 
-        return convert
+            binding.check_inputs(inputs[:own], schema)
+            functions = {name: functools.partial(run, inner) for name, inner in bodies.items()}
+            return convert(*inputs[:own], **keywords | functions)
+
+        return with_captured
 
     def _list_refusals(self, node: Node, bodies: Sequence[Scope]) -> None:
         """Bodies are not expanded behind a refused node, but what they lack belongs in the same error."""

@@ -1,18 +1,19 @@
-"""Converters for the operators that run other subgraphs. Those are written out in place."""
+"""Converters for the operators that run other subgraphs."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import tflite
 
 from kernlet.core import dtypes as dt
-from kernlet.core.errors import UnsupportedError
-from kernlet.formats.reading import scalar
+from kernlet.formats import reading
 from kernlet.formats.tflite.operation import Operation
-from kernlet.graph import fold
+from kernlet.graph import control, fold
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 
-_MAX_ITERATIONS = 1024
+_MOST_WRITTEN_OUT = 1024  # steps
 
 
 def composite(op: Operation, *inputs: Value) -> list[Value]:
@@ -21,25 +22,30 @@ def composite(op: Operation, *inputs: Value) -> list[Value]:
 
 
 def if_(op: Operation, condition: Value, *inputs: Value) -> list[Value]:
-    """Unless the condition is a constant, both branches run and it picks between their results."""
-    options, condition = op.options(tflite.IfOptions), p.cast(p.reshape(condition, ()), dt.bool_)
-    branches = options.ThenSubgraphIndex(), options.ElseSubgraphIndex()
-    if (known := fold.known_numbers(condition)) is not None:
-        return op.call(branches[not known], inputs)
-    pairs = list(zip(*(op.call(branch, inputs) for branch in branches), strict=True))
-    if any((a.shape, a.dtype, a.quant) != (b.shape, b.dtype, b.quant) for a, b in pairs):
-        raise UnsupportedError("branches whose results differ in shape or type")
-    return [p.where(condition, a, b) for a, b in pairs]
+    options = op.options(tflite.IfOptions)
+    return control.branch(
+        reading.condition(condition),
+        lambda: op.call(options.ThenSubgraphIndex(), inputs),
+        lambda: op.call(options.ElseSubgraphIndex(), inputs),
+    )
 
 
 def while_(op: Operation, *inputs: Value) -> list[Value]:
-    """A loop whose count is known on loading, such as one over a sequence of fixed length."""
+    """A short loop whose count is known on loading is written out, so that its steps fuse."""
     options, state = op.options(tflite.WhileOptions), list(inputs)
-    for _ in range(_MAX_ITERATIONS + 1):
-        again = scalar(op.call(options.CondSubgraphIndex(), state)[0], "a loop's condition")
-        if not isinstance(again, int):
-            raise UnsupportedError("a number of iterations that depends on a size; pin it with shapes=")
+
+    def with_condition(state: Sequence[Value]) -> list[Value]:
+        again = op.call(options.CondSubgraphIndex(), state)[0]
+        return [p.cast(p.reshape(again, ()), dt.bool_), *state]
+
+    for _ in range(_MOST_WRITTEN_OUT + 1):
+        if (again := fold.known_scalar(with_condition(state)[0])) is None:
+            break
         if not again:
             return state
         state = op.call(options.BodySubgraphIndex(), state)
-    raise UnsupportedError(f"more than {_MAX_ITERATIONS} iterations")
+    return control.repeat(
+        lambda _, *state: with_condition(op.call(options.BodySubgraphIndex(), state)),
+        with_condition(inputs),
+        condition=0,
+    )[1:]

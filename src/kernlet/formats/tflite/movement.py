@@ -7,14 +7,15 @@ from typing import Any
 import tflite
 
 from kernlet.core import dtypes as dt
-from kernlet.formats.reading import contents, numbers, scalar
+from kernlet.core import sizes
+from kernlet.formats.reading import contents, lengths, measures, new_shape, numbers
 from kernlet.formats.tflite.layers import activated
 from kernlet.formats.tflite.operation import Operation
 from kernlet.formats.tflite.tensors import vector
 from kernlet.graph import fold
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
-from kernlet.ops import indexing, padding, ranges, recurrent, shapes
+from kernlet.ops import indexing, padding, ranges, recurrent, selection, shapes
 
 
 def concatenation(op: Operation, *parts: Value) -> Value:
@@ -24,7 +25,7 @@ def concatenation(op: Operation, *parts: Value) -> Value:
 
 def reshape(op: Operation, x: Value, shape: Value | None = None) -> Value:
     if shape is not None and shape.rank == 1:
-        return shapes.reshape(x, numbers(shape, "a shape"))
+        return shapes.reshape(x, new_shape(x, shape))
     option = vector(op.options(tflite.ReshapeOptions).NewShapeAsNumpy()).tolist()
     return shapes.reshape(x, [] if option == [0] else option)  # old converters wrote [0] for a scalar
 
@@ -46,10 +47,14 @@ def mirror_pad(op: Operation, x: Value, amounts: Value) -> Value:
 
 
 def slice_(op: Operation, x: Value, begin: Value, size: Value) -> Value:
-    counts = numbers(size, "a size")
-    if fold.known(begin) is not None or -1 in counts:
-        starts = numbers(begin, "a start")
-        stops = [None if count == -1 else start + count for start, count in zip(starts, counts, strict=True)]
+    counts = measures(size, "a size")
+    is_measured = fold.known(size) is None
+    if fold.known(begin) is not None or -1 in counts or is_measured:
+        starts = measures(begin, "a start")
+        stops = [
+            None if count == -1 else start + count + (sizes.equal(count, -1) * (n + 1) if is_measured else 0)
+            for start, count, n in zip(starts, counts, x.shape, strict=True)
+        ]
         return indexing.slice(x, starts, stops)
     for axis, count in enumerate(shapes.shape_of("size", counts)):
         if count != x.shape[axis]:
@@ -60,7 +65,7 @@ def slice_(op: Operation, x: Value, begin: Value, size: Value) -> Value:
 def strided_slice(op: Operation, x: Value, begin: Value, end: Value, strides: Value) -> Value:
     options = op.options(tflite.StridedSliceOptions)
     entries = zip(
-        numbers(begin, "a start"), numbers(end, "an end"), numbers(strides, "a stride"), strict=True
+        measures(begin, "a start"), measures(end, "an end"), numbers(strides, "a stride"), strict=True
     )
     key: list[Any] = []
     for position, (start, stop, step) in enumerate(entries):
@@ -96,11 +101,15 @@ def unpack(op: Operation, x: Value) -> list[Value]:
 
 def one_hot(op: Operation, indices: Value, depth: Value, on: Value, off: Value) -> Value:
     axis = op.options(tflite.OneHotOptions).Axis()
-    return p.where(ranges.one_hot(indices, scalar(depth, "a depth"), axis, dtype="bool"), on, off)
+    return p.where(ranges.one_hot(indices, lengths(depth, "a depth")[0], axis, dtype="bool"), on, off)
 
 
-def range_(op: Operation, *bounds: Value) -> Value:
-    return ranges.arange(*(scalar(bound, "a range") for bound in bounds), dtype=bounds[0].dtype)
+def unique(op: Operation, x: Value) -> Any:
+    return selection.unique(x, return_inverse=True, sorted=False)
+
+
+def where(op: Operation, condition: Value) -> Value:
+    return shapes.stack(selection.nonzero(condition), 1)
 
 
 def select(op: Operation, condition: Value, a: Value, b: Value) -> Value:
@@ -120,9 +129,9 @@ def broadcast_args(op: Operation, a: Value, b: Value) -> Value:
     )
 
 
-def reverse_sequence(op: Operation, x: Value, lengths: Value) -> Value:
+def reverse_sequence(op: Operation, x: Value, counts: Value) -> Value:
     options = op.options(tflite.ReverseSequenceOptions)
-    return recurrent.reverse_sequence(x, lengths, options.SeqDim(), options.BatchDim())
+    return recurrent.reverse_sequence(x, counts, options.SeqDim(), options.BatchDim())
 
 
 def dynamic_update_slice(op: Operation, x: Value, update: Value, starts: Value) -> Value:

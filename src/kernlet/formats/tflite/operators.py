@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import tflite
 
-from kernlet.formats.reading import Converter, contents, numbers, scalar
+from kernlet.formats.reading import Converter, arange, contents, lengths, numbers, scalar
 from kernlet.formats.tflite import control, detection, layers, movement, recurrent
 from kernlet.formats.tflite.fixed_point import signed_sum
 from kernlet.formats.tflite.operation import Operation, fused_activation
@@ -105,7 +105,7 @@ def _cumsum(op: Operation, x: Value, axis: Value) -> Value:
 
 
 def _scatter_nd(op: Operation, indices: Value, updates: Value, shape: Value) -> Value:
-    zeros = p.full(shapes.shape_of("shape", numbers(shape, "a shape")), 0, updates.dtype)
+    zeros = p.full(shapes.shape_of("shape", lengths(shape, "a shape")), 0, updates.dtype)
     return accumulation.scatter_nd(zeros, indices, p.with_quant(updates, None), "add")
 
 
@@ -123,7 +123,7 @@ OPERATORS: dict[str, Converter] = {
     ),
     "BITWISE_XOR": _on_reals(logic.bitwise_xor),
     "BROADCAST_ARGS": movement.broadcast_args,
-    "BROADCAST_TO": lambda op, x, shape: shapes.broadcast_to(x, numbers(shape, "a shape")),
+    "BROADCAST_TO": lambda op, x, shape: shapes.broadcast_to(x, lengths(shape, "a shape")),
     "CAST": lambda op, x: p.cast(x, op.outputs[0].dtype),
     "CEIL": _on_reals(arithmetic.ceil),
     "CONCATENATION": movement.concatenation,
@@ -145,7 +145,7 @@ OPERATORS: dict[str, Converter] = {
     "EXP": _on_reals(transcendental.exp),
     "EXPAND_DIMS": lambda op, x, axis: shapes.expand_dims(x, scalar(axis, "an axis")),
     "FAKE_QUANT": _fake_quant,
-    "FILL": lambda op, shape, value: shapes.broadcast_to(value, numbers(shape, "a shape")),
+    "FILL": lambda op, shape, value: shapes.broadcast_to(value, lengths(shape, "a shape")),
     "FLOOR": _on_reals(arithmetic.floor),
     "FLOOR_DIV": _on_reals(arithmetic.floor_divide),
     "FLOOR_MOD": _on_reals(arithmetic.remainder),
@@ -188,7 +188,7 @@ OPERATORS: dict[str, Converter] = {
     "POW": _on_reals(arithmetic.pow),
     "PRELU": _on_reals(activations.prelu),
     "QUANTIZE": lambda op, x: real(x),
-    "RANGE": movement.range_,
+    "RANGE": lambda op, *bounds: arange(*bounds),
     "RANK": lambda op, x: p.size_tensor(x.rank, op.outputs[0].dtype),
     "REDUCE_ALL": _reduction(reductions.all),
     "REDUCE_ANY": _reduction(reductions.any),
@@ -232,12 +232,14 @@ OPERATORS: dict[str, Converter] = {
     "SUB": _sum(arithmetic.subtract, -1, tflite.SubOptions),
     "SUM": _reduction(reductions.sum, widens=True),
     "TANH": _on_reals(activations.tanh),
-    "TILE": lambda op, x, counts: shapes.tile(x, numbers(counts, "multiples")),
-    "TOPK_V2": lambda op, x, k: sorting.top_k(x, scalar(k, "k")),
+    "TILE": lambda op, x, counts: shapes.tile(x, lengths(counts, "multiples")),
+    "TOPK_V2": lambda op, x, k: sorting.top_k(x, *lengths(k, "k")),
     "TRANSPOSE": lambda op, x, order: shapes.permute_dims(x, numbers(order, "a permutation")),
     "TRANSPOSE_CONV": layers.transpose_conv,
     "UNIDIRECTIONAL_SEQUENCE_LSTM": recurrent.sequence_lstm,
+    "UNIQUE": movement.unique,
     "UNPACK": movement.unpack,
+    "WHERE": movement.where,
     "WHILE": control.while_,
     "ZEROS_LIKE": lambda op, x: p.full(x.shape, 0, real(x).dtype),
     # Custom operators

@@ -1,0 +1,104 @@
+"""What runs on the host whatever the device: selections whose size depends on the data, and seeds."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernlet.core.errors import ValidationError
+
+_BLOCK = 128  # boxes that are compared with each other at once
+
+
+def function(step: str, **options: Any) -> Callable[..., Sequence[np.ndarray]]:
+    """From the step's inputs to its results."""
+    return _keys(**options) if step == "random_key" else functools.partial(_SELECTIONS[step], **options)
+
+
+def _keys(seed: int | None) -> Callable[[], Sequence[np.ndarray]]:
+    """Two words for each run. Without a seed they come from the system, so that forked processes differ."""
+    draw = os.urandom if seed is None else np.random.default_rng(seed).bytes
+    return lambda: [np.frombuffer(draw(8), np.uint32).copy()]
+
+
+def _nonzero(mask: np.ndarray) -> list[np.ndarray]:
+    """Several times as fast as `np.nonzero` for more than one axis."""
+    rest, inner = np.flatnonzero(mask), []
+    for length in mask.shape[:0:-1]:
+        outer = rest // max(length, 1)
+        rest -= outer * length
+        inner.append(rest)
+        rest = outer
+    return [rest, *inner[::-1]]
+
+
+def _unique(x: np.ndarray, axis: int | None, ascending: bool, details: bool) -> Sequence[np.ndarray]:
+    if ascending and not details:
+        return [np.unique(x, axis=axis)]
+    values, first, inverse, counts = np.unique(x, True, True, True, axis)
+    if not ascending:
+        order = np.argsort(first)
+        values, first, counts = np.take(values, order, axis), first[order], counts[order]
+        inverse = np.argsort(order)[inverse]
+    return [values, first, inverse.reshape(-1), counts][: 4 if details else 1]
+
+
+def _too_close(a: np.ndarray, b: np.ndarray, limit: np.ndarray) -> np.ndarray:
+    """For each pair, whether the intersection over union is above the limit. See `_suppress` for the rows."""
+    a = a[:, :, None]
+    height, width = np.minimum(a[2], b[2]), np.minimum(a[3], b[3])
+    height -= np.maximum(a[0], b[0])
+    width -= np.maximum(a[1], b[1])
+    shared = np.maximum(height, 0, out=height)
+    shared *= width  # not above the limit if it is negative
+    union = a[4] + b[4]
+    union -= shared
+    shared /= union
+    return shared > limit
+
+
+def _suppress(
+    corners: np.ndarray, scores: np.ndarray, most: np.ndarray, limit: np.ndarray, least: np.ndarray
+) -> list[np.ndarray]:
+    """corners[batch, 5, box] has two low edges, two high ones and the area; scores[batch, class, box]."""
+    if not 0 <= limit <= 1:
+        raise ValidationError(f"non_max_suppression: got iou_threshold={limit}, expected 0 to 1")
+    _, classes, count = scores.shape
+    candidates = np.flatnonzero(scores > least)
+    candidates = candidates[np.lexsort((-scores.reshape(-1)[candidates], candidates // max(count, 1)))]
+    groups, boxes = np.divmod(candidates, max(count, 1))
+    edges = np.ascontiguousarray(corners[groups // max(classes, 1), :, boxes].T)
+    group_of, room = groups.tolist(), int(most)
+    kept: list[int] = []
+    start = first = 0  # the next candidate, and the first in `kept` of the latest group
+    while start < len(group_of) and room > 0:
+        if kept and group_of[kept[-1]] == group_of[start] and len(kept) - first == room:
+            start = int(np.searchsorted(groups, group_of[start], "right"))
+            continue
+        block = np.arange(start, min(start + _BLOCK, len(group_of)))
+        start += len(block)
+        with np.errstate(all="ignore"):
+            if first < len(kept):
+                rivals = _too_close(edges[:, kept[first:]], edges[:, block], limit).any(0)
+                block = block[~rivals | (groups[block] != group_of[kept[-1]])]
+            rivals = _too_close(edges[:, block], edges[:, block], limit)
+        rows = np.packbits(rivals & (groups[block, None] == groups[block]), 1, "little")
+        gone = 0  # a bit for each of the block
+        for position, candidate in enumerate(block.tolist()):
+            if kept and group_of[kept[-1]] != group_of[candidate]:
+                first = len(kept)
+            if not gone >> position & 1 and len(kept) - first < room:
+                kept.append(candidate)
+                gone |= int.from_bytes(rows[position], "little")
+    return [np.stack([*np.divmod(groups[kept], max(classes, 1)), boxes[kept]], 1)]
+
+
+_SELECTIONS: dict[str, Callable[..., Sequence[np.ndarray]]] = {
+    "nonzero": _nonzero,
+    "unique": _unique,
+    "non_max_suppression": _suppress,
+}
