@@ -36,7 +36,8 @@ FAMILIES = {
 SAMPLES = {"axes": [0], "starts": [0], "stops": [1], "dtype": "float32", "equation": "i", "quant": QUANT}
 SAMPLES |= {"image_size": [1, 1], "feature_size": [1, 1], "min_sizes": [1], "max_unpool size": [1]}
 VECTORS = {"bias", "mean", "variance", "lengths"}
-FIXED_TYPES = {"indices": "int32", "lengths": "int32", "condition": "bool", "linear_4bit weight": "uint8"}
+FIXED_TYPES = {"indices": "int32", "lengths": "int32", "condition": "bool"}
+FIXED_TYPES |= {"linear_4bit weight": "uint8", "dequantize_4bit weight": "uint8"}
 # For each operator, the shapes of the tensors in which not every size can be 1.
 SHAPES = {
     **{
@@ -49,7 +50,7 @@ SHAPES = {
     "transform_boxes": {"boxes": (1, 4), "deltas": (1, 4)},
     "generate_proposals": {"deltas": (1, 4, 1, 1), "anchors": (1, 4)},
     "detection_post_process": {"deltas": (1, 4), "anchors": (1, 4)},
-    "linear_4bit": {"weight": (1, 1, 1), "scales": (1, 1)},
+    **{name: {"weight": (1, 1, 1), "scales": (1, 1)} for name in ("linear_4bit", "dequantize_4bit")},
     "rotary_embedding": {"x": (1, 1, 1, 2), "cos": (1, 1), "sin": (1, 1)},
 }
 

@@ -334,6 +334,14 @@ for name, count, layout in [
     CASES[f"DENSIFY {name}"] = [Operation("DENSIFY", [sparse], dense), Operation("ADD", [column, dense])]
 
 
+def state(width, *quantization):
+    return result(*quantization, shape=(2, width), fields={"isVariable": True})
+
+
+def rnn_inputs():
+    return [floats(5, 3), floats(5, 5) / 2, floats(5), state(5)]
+
+
 def lstm_inputs(x, units, outputs, *, coupled=False, peepholes=False, normalized=False):
     """The 24 inputs of an LSTM over a batch of 2. Coupled, it has no input gate."""
 
@@ -341,7 +349,7 @@ def lstm_inputs(x, units, outputs, *, coupled=False, peepholes=False, normalized
         return [floats(*shape) / 2 if present and (gate or not coupled) else None for gate in range(count)]
 
     projection = [floats(outputs, units) / 2, floats(outputs)] if outputs != units else [None, None]
-    states = [result(shape=(2, size), fields={"isVariable": True}) for size in (outputs, units)]
+    states = [state(outputs), state(units)]
     weights = [
         *gates(units, x.data.shape[-1]),
         *gates(units, outputs),
@@ -368,13 +376,89 @@ case(
     cellClip=0.6,
     projClip=1.5,
 )
+tanh, sequence = {"fusedActivationFunction": TANH}, fed(floats(2, 4, 3))
+case("LSTM", lstm_inputs(fed(floats(2, 3)), 5, 4, peepholes=True), None, "LSTM", **tanh)
+case("RNN", [fed(floats(2, 3)), *rnn_inputs()], None, "RNN", fusedActivationFunction=RELU)
+case("UNIDIRECTIONAL_SEQUENCE_RNN", [sequence, *rnn_inputs()], None, "SequenceRNN", **tanh)
+case(
+    "BIDIRECTIONAL_SEQUENCE_RNN",
+    [sequence, *rnn_inputs(), *rnn_inputs(), None, None, None],
+    [result(), result()],
+    "BidirectionalSequenceRNN",
+    **tanh,
+)
+ways = [lstm_inputs(fed(floats(4, 2, 3)), 5, 5) for _ in range(2)]
+case(
+    "BIDIRECTIONAL_SEQUENCE_LSTM",
+    [*ways[0][:18], *ways[1][1:18], *ways[0][18:20], *ways[1][18:20], *[None] * 9],
+    None,
+    "BidirectionalSequenceLSTM",
+    **tanh,
+    mergeOutputs=True,
+    timeMajor=True,
+)
+x, weights = int8(2, 4, 3), [fixed(integers("int8", 5, width), 0.004) for width in [3] * 4 + [5] * 4]
+biases, states = (
+    [bias_for(x, w, 5) for w in weights[:4]],
+    [state(5, "int8", 2**-7, 3), state(5, "int16", 2**-11)],
+)
+parts = [x, *weights, None, None, None, *biases, None, None, *states]
+case("UNIDIRECTIONAL_SEQUENCE_LSTM int8", parts, result("int8", 2**-7, 3), LSTM, **tanh)
+CASES["UNIDIRECTIONAL_SEQUENCE_LSTM int8"][0].intermediates = [result("int8", 2**-7, 3) for _ in range(5)]
+
+# Spectra
+
+spectrum, squeezed = result("complex64"), result("complex64")
+CASES["a spectrogram as in BirdNET"] = [
+    Operation("RFFT2D", [fed(floats(3, 1, 128)), [1, 128]], spectrum),
+    Operation("RESHAPE", [spectrum, [3, 65]], squeezed),
+    Operation("CAST", [squeezed], result()),
+]
+CASES["a cropped and padded plane"] = [
+    Operation("RFFT2D", [fed(floats(2, 5, 6)), [4, 8]], spectrum),
+    *(Operation(part, [spectrum], result()) for part in ("REAL", "IMAG", "COMPLEX_ABS")),
+]
+
+# Scattering
+
+for name in ("MAX", "MIN", "PROD", "SUM"):
+    case(f"UNSORTED_SEGMENT_{name}", [fed(floats(5, 3)), fed(np.int32([2, 0, -1, 2, 0])), [4]])
+case(
+    "SPARSE_TO_DENSE",
+    [fed(np.int32([[0, 1], [2, 3]])), [3, 4], fed(floats(2)), 7.0],
+    result(),
+    "SparseToDense",
+)
+case("MATRIX_DIAG", [fed(floats(2, 3))])
+case("MATRIX_SET_DIAG", [fed(floats(2, 4, 3)), fed(floats(2, 3))])
+case("BUCKETIZE", [fed(np.float32([-5, 0, 0.5, 1, 9]))], result("int32"), "Bucketize", boundaries=[0, 1, 2])
+case(
+    "CONV_3D_TRANSPOSE",
+    [[1, 6, 3, 4, 5], floats(3, 2, 3, 5, 2), fed(floats(1, 3, 3, 4, 2)), floats(5)],
+    None,
+    "Conv3D",
+    **unit,
+    strideD=2,
+)
 
 
 def assert_as_litert(operations, device="cpu", subgraphs=()):
+    """A model with states is called twice."""
     file, inputs = build(*operations, subgraphs=subgraphs), inputs_of(*operations)
     model = kl.load(file, device=device)
-    outputs = model.run(dict(zip(model.inputs, inputs, strict=True)))
-    for (name, actual), expected in zip(outputs.items(), run_in_litert(file, inputs), strict=True):
+    feeds = dict(zip(model.inputs, inputs, strict=False))
+    states = {
+        name: np.full(info.shape, info.quant.zero_point if info.quant else 0, info.dtype)
+        for name, info in model.inputs.items()
+        if name not in feeds
+    }
+    calls = 2 if states else 1
+    for _ in range(calls):
+        outputs = model.run(feeds | states)
+        states = {name: outputs.pop(name) for name in states}
+    for (name, actual), expected in zip(
+        outputs.items(), run_in_litert(file, inputs, calls=calls), strict=True
+    ):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         if actual.dtype.kind == "f":
             np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
@@ -402,6 +486,13 @@ def test_every_operator_of_the_table_has_a_case():
     }
     tested = {operation.operator for operations in CASES.values() for operation in operations}
     assert set(OPERATORS) - tested == tested_below
+
+
+def test_complex_tensors_stay_inside_a_model():
+    transform = Operation("RFFT2D", [fed(floats(2, 4)), [2, 4]], spectrum)
+    for others in ([], [Operation("MUL", [spectrum, spectrum], squeezed)]):
+        with pytest.raises(kl.UnsupportedError, match="COMPLEX64"):
+            kl.load(build(transform, *others))
 
 
 @pytest.mark.parametrize("condition", [fed([True]), fed([False]), fixed(np.array([False]))])

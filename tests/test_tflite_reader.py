@@ -87,15 +87,15 @@ def test_one_error_lists_every_refusal_with_its_nodes():
     file = build(
         Operation("NEG", [x], fine),
         Operation("MyOwnOperator", [fine], first),
-        Operation("MATRIX_DIAG", [first], second),
-        Operation("MATRIX_DIAG", [second], third),
+        Operation("SKIP_GRAM", [first], second),
+        Operation("SKIP_GRAM", [second], third),
         Operation("ADD", [third, x], result(name="last"), record("AddOptions", fusedActivationFunction=5)),
     )
     with pytest.raises(kl.UnsupportedError) as caught:
         kl.load(file)
     assert str(caught.value).splitlines()[1:] == [
         "  MyOwnOperator: the operator is not implemented (in 'first')",
-        "  MATRIX_DIAG: the operator is not implemented (in 'second', 'third')",
+        "  SKIP_GRAM: the operator is not implemented (in 'second', 'third')",
         "  ADD: the fused activation SIGN_BIT (in 'last')",
     ]
     np.testing.assert_array_equal(kl.load(file, outputs=["fine"])(ONES), -ONES)
@@ -108,8 +108,8 @@ def test_refusals_reach_into_subgraphs():
         None,
         record("StableHLOCompositeOptions", decompositionSubgraphIndex=1),
     )
-    with pytest.raises(kl.UnsupportedError, match=r"MATRIX_DIAG.*'inner'"):
-        kl.load(build(call, subgraphs=[[Operation("MATRIX_DIAG", [fed(ONES)], result(name="inner"))]]))
+    with pytest.raises(kl.UnsupportedError, match=r"SKIP_GRAM.*'inner'"):
+        kl.load(build(call, subgraphs=[[Operation("SKIP_GRAM", [fed(ONES)], result(name="inner"))]]))
     with pytest.raises(kl.ModelError, match="subgraph 1 runs itself"):
         kl.load(build(call, subgraphs=[[call]]))
 

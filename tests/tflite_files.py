@@ -51,7 +51,7 @@ class Operation:
     """`options` is a `record`, or bytes for a custom operator. Inputs that are not Tensors are `fixed`."""
 
     def __init__(self, operator, inputs, outputs=None, options=None):
-        self.operator, self.options = operator, options
+        self.operator, self.options, self.intermediates = operator, options, []
         self.inputs = [x if x is None or isinstance(x, Tensor) else fixed(x) for x in inputs]
         if outputs is None:
             like = next(x for x in self.inputs if x.fed)
@@ -88,6 +88,7 @@ def _operator_record(operation, numbers, codes):
     code.version = 2 if operation.operator == "BROADCAST_TO" else 1  # the lowest that LiteRT knows
     inputs, outputs = ([numbers.get(x, -1) for x in side] for side in (operation.inputs, operation.outputs))
     table = record("Operator", opcodeIndex=len(codes), inputs=inputs, outputs=outputs)
+    table.intermediates = [numbers[x] for x in operation.intermediates] or None
     codes.append(code)
     if builtin == schema.BuiltinOperator.CUSTOM:
         code.customCode, table.customOptions = operation.operator, list(operation.options or b"")
@@ -101,7 +102,9 @@ def _operator_record(operation, numbers, codes):
 
 
 def _subgraph_record(operations, codes, buffers):
-    used = dict.fromkeys(x for one in operations for x in (*one.inputs, *one.outputs) if x is not None)
+    used = dict.fromkeys(
+        x for one in operations for x in (*one.inputs, *one.outputs, *one.intermediates) if x is not None
+    )
     numbers = {tensor: number for number, tensor in enumerate(used)}
     read = {x for one in operations for x in one.inputs}
     return record(
@@ -136,14 +139,15 @@ def inputs_of(*operations):
     return [x.data for x in dict.fromkeys(x for one in operations for x in one.inputs) if x and x.fed]
 
 
-def run_in_litert(file, inputs, kernels="BUILTIN_WITHOUT_DEFAULT_DELEGATES"):
+def run_in_litert(file, inputs, kernels="BUILTIN_WITHOUT_DEFAULT_DELEGATES", calls=1):
     interpreter = Interpreter(model_content=file, experimental_op_resolver_type=OpResolverType[kernels])
     details = interpreter.get_input_details()
     for detail, array in zip(details, inputs, strict=True):
         if tuple(detail["shape"]) != array.shape:
             interpreter.resize_tensor_input(detail["index"], array.shape)
     interpreter.allocate_tensors()
-    for detail, array in zip(details, inputs, strict=True):
-        interpreter.set_tensor(detail["index"], array)
-    interpreter.invoke()
+    for _ in range(calls):
+        for detail, array in zip(details, inputs, strict=True):
+            interpreter.set_tensor(detail["index"], array)
+        interpreter.invoke()
     return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]

@@ -14,6 +14,7 @@ from kernlet.ops.padding import pad
 from kernlet.ops.products import finished, real_bias
 from kernlet.ops.promotion import real_floats
 from kernlet.ops.registry import operator
+from kernlet.ops.shapes import flatten, stack
 
 _MIDDLE = 8  # the zero point unless one is given
 _FEW_ROWS = 3  # up to here, unpacking the weights again for each row beats a matrix product
@@ -60,6 +61,13 @@ class _Weights:
         zero = _MIDDLE if zeros is None else index(p.cast(zeros, dtype), (..., None))
         halves = octets & 15, p.apply("shift_right", octets, 4)
         return [p.cast(half, dtype) - zero for half in halves], index(p.cast(scales, dtype), (..., None))
+
+
+@operator(static=("weight", "scales", "zero_points"))
+def dequantize_4bit(weight: Value, scales: Value, zero_points: Value | None = None) -> Value:
+    """The matrix that `linear_4bit` multiplies by, in the type of the scales."""
+    (low, high), factors = _Weights(weight, scales, zero_points).read(real_floats(scales).dtype)
+    return p.cast(flatten(stack([low * factors, high * factors], 3), 1), scales.dtype)
 
 
 @operator(static=("weight", "scales", "zero_points"))

@@ -46,7 +46,7 @@ def _radix(length: int) -> int:
     return min([*factors, length], key=lambda n: abs(math.log(n) - math.log(length) / stages))
 
 
-def _transform(x: Value, sign: int, kept: int) -> Value:
+def _in_stages(x: Value, sign: int, kept: int) -> Value:
     """x[..., parts, n], real or complex, to [..., 2, at least `kept` of its n frequencies]."""
     *leading, parts, length = x.shape
     assert isinstance(length, int) and isinstance(parts, int)
@@ -64,10 +64,10 @@ def _transform(x: Value, sign: int, kept: int) -> Value:
 
     # Position rest * a + b goes to frequency c + radix * d: first a to c, then a turn by b * c, then b to d.
     rest = length // radix
-    x = _transform(permuted(p.reshape(x, (*leading, parts, radix, rest)), 2, 0, 1), sign, radix)
+    x = _in_stages(permuted(p.reshape(x, (*leading, parts, radix, rest)), 2, 0, 1), sign, radix)
     x = _times(x, _turns(np.outer(np.arange(rest), np.arange(radix)), sign * length))
     needed = -(-kept // radix)
-    x = p.slice_axis(_transform(permuted(x, 2, 1, 0), sign, needed), rank + 2, 0, needed)
+    x = p.slice_axis(_in_stages(permuted(x, 2, 1, 0), sign, needed), rank + 2, 0, needed)
     return p.reshape(permuted(x, 1, 2, 0), (*leading, 2, needed * radix))
 
 
@@ -78,7 +78,7 @@ def _as_convolution(x: Value, sign: int) -> Value:
     longer = min(odd << ((2 * length - 2) // odd).bit_length() for odd in (1, 3, 5))
     response = np.concatenate([chirp, np.zeros(longer - 2 * length + 1), chirp[:0:-1]]).conj()
     x = _resized(_times(_resized(x, 2, -2), chirp), longer)
-    x = _transform(_times(_transform(x, -1, longer), np.fft.fft(response) / longer), 1, length)
+    x = _in_stages(_times(_in_stages(x, -1, longer), np.fft.fft(response) / longer), 1, length)
     return _times(_resized(x, length), chirp)
 
 
@@ -87,7 +87,7 @@ def _resized(x: Value, length: int, axis: int = -1) -> Value:
     return pad(x, [(0, length - old if other == axis % x.rank else 0) for other, old in enumerate(x.shape)])
 
 
-def _fourier(x: Value, n: Any, axis: int, *, inverse: bool = False, onesided: bool = False) -> Value:
+def transform(x: Value, n: Any, axis: int, *, inverse: bool = False, onesided: bool = False) -> Value:
     """x is [..., 1 or 2 parts]. A `onesided` spectrum has only the frequencies up to n / 2."""
     x = tensor(x)
     require(x.dtype.is_float, "got an input of type {}, expected floats", x.dtype)
@@ -103,7 +103,7 @@ def _fourier(x: Value, n: Any, axis: int, *, inverse: bool = False, onesided: bo
     if inverse and onesided:  # each frequency stands for its mirror image too
         numbers = _resized(numbers, half) * p.constant(1 + (2 * np.arange(half) % n > 0), numbers.dtype)
     kept = half if onesided and not inverse else n
-    numbers = _resized(_transform(_resized(numbers, n), 1 if inverse else -1, kept), kept)
+    numbers = _resized(_in_stages(_resized(numbers, n), 1 if inverse else -1, kept), kept)
     result = p.transpose(numbers * (1 / n) if inverse else numbers, np.argsort(order).tolist())
     return p.cast(index(result, (..., 0)) if inverse and onesided else result, x.dtype)
 
@@ -115,13 +115,13 @@ def fft(x: Value, n: int | None = None, axis: int = -1) -> Value:
     `axis` does not count that last axis; where it has size 1, the numbers are real. x is cut, or padded with
     zeros, to `n` positions. Any length takes O(n log n).
     """
-    return _fourier(x, n, axis)
+    return transform(x, n, axis)
 
 
 @operator(static=("x",))
 def ifft(x: Value, n: int | None = None, axis: int = -1) -> Value:
     """Undoes `fft`."""
-    return _fourier(x, n, axis, inverse=True)
+    return transform(x, n, axis, inverse=True)
 
 
 @operator(static=("x",))
@@ -139,13 +139,13 @@ def ifft2(x: Value) -> Value:
 @operator(static=("x",))
 def rfft(x: Value, n: int | None = None, axis: int = -1) -> Value:
     """The first n // 2 + 1 frequencies of real numbers, as pairs on a new last axis; see `fft`."""
-    return _fourier(index(tensor(x), (..., None)), n, axis, onesided=True)
+    return transform(index(tensor(x), (..., None)), n, axis, onesided=True)
 
 
 @operator(static=("x",))
 def irfft(x: Value, n: int | None = None, axis: int = -1) -> Value:
     """Undoes `rfft`. The length is even unless `n` says otherwise."""
-    return _fourier(x, n, axis, inverse=True, onesided=True)
+    return transform(x, n, axis, inverse=True, onesided=True)
 
 
 def frames(x: Value, axis: int, length: int, step: int) -> Value:

@@ -21,7 +21,7 @@ from kernlet.ops import convolution, indexing, pooling, products, resize, shapes
 from kernlet.ops.activations import activate
 from kernlet.ops.operands import quant_operands, real
 from kernlet.ops.promotion import real_floats
-from kernlet.ops.windows import sliding
+from kernlet.ops.windows import sliding, spans
 
 _QUANT_SPEC_FIELD = 5  # of FullyConnectedOptions
 
@@ -117,30 +117,51 @@ def _convolver(options: Any, groups: int) -> Callable[[Value, Value], Value]:
     )
 
 
+def _moves_3d(options: Any) -> list[list[int]]:
+    """The strides and the dilations."""
+    return [
+        [getattr(options, form.format(axis))() for axis in "DHW"] for form in ("Stride{}", "Dilation{}Factor")
+    ]
+
+
 def conv_3d(op: Operation, x: Value, weight: Value, bias: Value | None = None) -> Value:
     options = op.options(tflite.Conv3DOptions)
+    stride, dilation = _moves_3d(options)
     return convolution.conv3d(
         x,
         shapes.permute_dims(weight, (4, 0, 1, 2, 3)),
         bias,
-        (options.StrideD(), options.StrideH(), options.StrideW()),
+        stride,
         padding_name(options.Padding()),
-        (options.DilationDFactor(), options.DilationHFactor(), options.DilationWFactor()),
+        dilation,
         layout="NHWC",
         activation=fused_activation(options),
+    )
+
+
+def _crops(shape: Value, weight: Value, x: Value, stride: Any, padding: int, dilation: Any = 1) -> list[Any]:
+    """A transposed convolution is the gradient of the one from its output's size to its input's."""
+    lengths, taps = numbers(shape, "an output shape")[1:-1], [sizes.guess(tap) for tap in weight.shape[1:-1]]
+    forward = sliding(lengths, taps, stride, padding_name(padding), dilation)
+    axes = zip(forward.padding, x.shape[1:-1], lengths, stride, spans(taps, forward.dilations), strict=True)
+    return [(before, (old - 1) * step + span - before - new) for (before, _), old, new, step, span in axes]
+
+
+def conv_3d_transpose(
+    op: Operation, shape: Value, weight: Value, x: Value, bias: Value | None = None
+) -> Value:
+    options, weight = op.options(tflite.Conv3DOptions), shapes.permute_dims(weight, (3, 0, 1, 2, 4))
+    stride, dilation = _moves_3d(options)
+    crops = _crops(shape, weight, x, stride, options.Padding(), dilation)
+    return convolution.conv_transpose3d(
+        x, weight, bias, stride, crops, dilation=dilation, layout="NHWC", activation=fused_activation(options)
     )
 
 
 def transpose_conv(op: Operation, shape: Value, weight: Value, x: Value, bias: Value | None = None) -> Value:
     options = op.options(tflite.TransposeConvOptions)
     stride, activation = (options.StrideH(), options.StrideW()), fused_activation(options)
-    lengths, taps = numbers(shape, "an output shape")[1:3], [sizes.guess(tap) for tap in weight.shape[1:3]]
-    # It is the gradient of the convolution that leads from the output's size to the input's.
-    forward = sliding(lengths, taps, stride, padding_name(options.Padding()), 1).padding
-    crops = [
-        (before, (old - 1) * step + tap - before - new)
-        for (before, _), old, new, step, tap in zip(forward, x.shape[1:3], lengths, stride, taps, strict=True)
-    ]
+    crops = _crops(shape, weight, x, stride, options.Padding())
 
     def convolve(x: Value, weight: Value, bias: Value | None = None, **rest: Any) -> Value:
         return convolution.conv_transpose2d(x, weight, bias, stride, crops, layout="NHWC", **rest)

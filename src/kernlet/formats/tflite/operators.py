@@ -15,7 +15,7 @@ import numpy as np
 import tflite
 
 from kernlet.formats.reading import Converter, arange, contents, lengths, numbers, scalar
-from kernlet.formats.tflite import control, detection, layers, movement, recurrent
+from kernlet.formats.tflite import control, detection, layers, movement, recurrent, scattering, spectra
 from kernlet.formats.tflite.fixed_point import signed_sum
 from kernlet.formats.tflite.operation import Operation, fused_activation
 from kernlet.graph import primitives as p
@@ -104,11 +104,6 @@ def _cumsum(op: Operation, x: Value, axis: Value) -> Value:
     )
 
 
-def _scatter_nd(op: Operation, indices: Value, updates: Value, shape: Value) -> Value:
-    zeros = p.full(shapes.shape_of("shape", lengths(shape, "a shape")), 0, updates.dtype)
-    return accumulation.scatter_nd(zeros, indices, p.with_quant(updates, None), "add")
-
-
 OPERATORS: dict[str, Converter] = {
     "ABS": _on_reals(activations.abs),
     "ADD": _sum(arithmetic.add, 1, tflite.AddOptions),
@@ -121,14 +116,19 @@ OPERATORS: dict[str, Converter] = {
     "BATCH_TO_SPACE_ND": lambda op, x, block, crops: blocks.batch_to_space(
         x, numbers(block, "a block"), contents(crops, "crops"), layout="NHWC"
     ),
+    "BIDIRECTIONAL_SEQUENCE_LSTM": recurrent.bidirectional_lstm,
+    "BIDIRECTIONAL_SEQUENCE_RNN": recurrent.bidirectional_rnn,
     "BITWISE_XOR": _on_reals(logic.bitwise_xor),
     "BROADCAST_ARGS": movement.broadcast_args,
     "BROADCAST_TO": lambda op, x, shape: shapes.broadcast_to(x, lengths(shape, "a shape")),
+    "BUCKETIZE": scattering.bucketize,
     "CAST": lambda op, x: p.cast(x, op.outputs[0].dtype),
     "CEIL": _on_reals(arithmetic.ceil),
+    "COMPLEX_ABS": spectra.magnitude,
     "CONCATENATION": movement.concatenation,
     "CONV_2D": layers.conv_2d,
     "CONV_3D": layers.conv_3d,
+    "CONV_3D_TRANSPOSE": layers.conv_3d_transpose,
     "COS": _on_reals(transcendental.cos),
     "CUMSUM": _cumsum,
     "DENSIFY": lambda op, x: x,  # sparse tensors are filled in as they are read
@@ -157,6 +157,7 @@ OPERATORS: dict[str, Converter] = {
     "GREATER_EQUAL": _on_reals(logic.greater_equal),
     "HARD_SWISH": _on_reals(activations.hard_swish),
     "IF": control.if_,
+    "IMAG": lambda op, x: x.imaginary,
     "L2_NORMALIZATION": _on_reals(normalization.l2_normalize, epsilon=1e-6),
     "L2_POOL_2D": layers.l2_pool_2d,
     "LEAKY_RELU": lambda op, x: activations.leaky_relu(real(x), op.options(tflite.LeakyReluOptions).Alpha()),
@@ -169,6 +170,9 @@ OPERATORS: dict[str, Converter] = {
     "LOGICAL_OR": _on_reals(logic.logical_or),
     "LOGISTIC": _on_reals(activations.sigmoid),
     "LOG_SOFTMAX": _on_reals(normalization.log_softmax),
+    "LSTM": recurrent.lstm,
+    "MATRIX_DIAG": scattering.diagonal_matrix,
+    "MATRIX_SET_DIAG": scattering.set_diagonal,
     "MAXIMUM": _on_reals(arithmetic.maximum),
     "MAX_POOL_2D": layers.max_pool_2d,
     "MEAN": _reduction(reductions.mean, widens=True),
@@ -190,6 +194,7 @@ OPERATORS: dict[str, Converter] = {
     "QUANTIZE": lambda op, x: real(x),
     "RANGE": lambda op, *bounds: arange(*bounds),
     "RANK": lambda op, x: p.size_tensor(x.rank, op.outputs[0].dtype),
+    "REAL": lambda op, x: x.real,
     "REDUCE_ALL": _reduction(reductions.all),
     "REDUCE_ANY": _reduction(reductions.any),
     "REDUCE_MAX": _reduction(reductions.max),
@@ -204,10 +209,12 @@ OPERATORS: dict[str, Converter] = {
     "RESIZE_NEAREST_NEIGHBOR": layers.resize_nearest_neighbor,
     "REVERSE_SEQUENCE": movement.reverse_sequence,
     "REVERSE_V2": lambda op, x, axes: shapes.flip(x, numbers(axes, "axes")),
+    "RFFT2D": spectra.rfft2d,
     "RIGHT_SHIFT": _on_reals(logic.bitwise_right_shift),
+    "RNN": recurrent.rnn,
     "ROUND": _on_reals(arithmetic.round),
     "RSQRT": _on_reals(transcendental.rsqrt),
-    "SCATTER_ND": _scatter_nd,
+    "SCATTER_ND": scattering.scatter_nd,
     "SELECT": movement.select,
     "SELECT_V2": movement.select_v2,
     "SHAPE": lambda op, x: p.size_tensor(x.shape, op.outputs[0].dtype),
@@ -221,6 +228,7 @@ OPERATORS: dict[str, Converter] = {
     "SPACE_TO_DEPTH": lambda op, x: blocks.space_to_depth(
         x, op.options(tflite.SpaceToDepthOptions).BlockSize(), layout="NHWC"
     ),
+    "SPARSE_TO_DENSE": scattering.sparse_to_dense,
     "SPLIT": lambda op, axis, x: shapes.split(x, len(op.outputs), scalar(axis, "an axis")),
     "SPLIT_V": lambda op, x, counts, axis: shapes.split(x, numbers(counts, "sizes"), scalar(axis, "an axis")),
     "SQRT": _on_reals(activations.sqrt),
@@ -237,8 +245,13 @@ OPERATORS: dict[str, Converter] = {
     "TRANSPOSE": lambda op, x, order: shapes.permute_dims(x, numbers(order, "a permutation")),
     "TRANSPOSE_CONV": layers.transpose_conv,
     "UNIDIRECTIONAL_SEQUENCE_LSTM": recurrent.sequence_lstm,
+    "UNIDIRECTIONAL_SEQUENCE_RNN": recurrent.sequence_rnn,
     "UNIQUE": movement.unique,
     "UNPACK": movement.unpack,
+    "UNSORTED_SEGMENT_MAX": scattering.segments("max"),
+    "UNSORTED_SEGMENT_MIN": scattering.segments("min"),
+    "UNSORTED_SEGMENT_PROD": scattering.segments("mul"),
+    "UNSORTED_SEGMENT_SUM": scattering.segments("add"),
     "WHERE": movement.where,
     "WHILE": control.while_,
     "ZEROS_LIKE": lambda op, x: p.full(x.shape, 0, real(x).dtype),

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tflite
 
-from kernlet.core import dtypes as dt
 from kernlet.core.errors import ModelError, UnsupportedError, ValidationError
 from kernlet.formats import reading
 from kernlet.formats.reading import Converter, Key, Node
 from kernlet.formats.tflite.operation import Operation
 from kernlet.formats.tflite.operators import OPERATORS
+from kernlet.formats.tflite.spectra import Complex, converted
 from kernlet.formats.tflite.tensors import Tensor, entry, enum_names, vector
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import Graph, tracing
@@ -30,7 +31,10 @@ def read(
     outputs: Sequence[str] | None = None,
     signature: str | None = None,
 ) -> Graph:
-    """The main subgraph with its tensors' names, or a signature's with the names that it gives them."""
+    """The main subgraph with its tensors' names, or a signature's with the names that it gives them.
+
+    A variable tensor, which LiteRT keeps between calls, is a further input and an output of the same name.
+    """
     if bytes(data[4:8]) != b"TFL3":
         raise ModelError(f"got a file marked {bytes(data[4:8])!r}, expected TFLite's mark b'TFL3'")
     with reading.damage_reported("the TFLite file"), tracing(Graph()) as graph:
@@ -40,12 +44,17 @@ def read(
         chosen = _signature(model, signature)
         subgraph = _Subgraph(model, 0 if chosen is None else chosen.SubgraphIndex())
         inputs, declared = subgraph.named_ends(chosen)
-        graph.inputs = subgraph.add_inputs(inputs, shapes)
+        nodes = subgraph.nodes()
+        states = {subgraph.tensor(index).name: index for index in subgraph.latest}
+        graph.inputs = subgraph.add_inputs(inputs | states, shapes)
+        declared |= {name: subgraph.latest[index] for name, index in states.items()}
         indices = subgraph.by_name | inputs | declared
         names = reading.output_names(declared, outputs, indices)
         if not names:
             raise ModelError("the TFLite file declares no outputs, expected at least one")
-        results = subgraph.outputs(subgraph.nodes(), [indices[name] for name in names])
+        results = subgraph.outputs(nodes, [indices[name] for name in names])
+        if complex_ones := [name for name, x in zip(names, results, strict=True) if isinstance(x, Complex)]:
+            raise UnsupportedError(f"outputs of type COMPLEX64 (in {reading.listed(complex_ones)})")
         graph.outputs = dict(zip(names, results, strict=True))
     return graph
 
@@ -75,8 +84,10 @@ def _operator_name(code: tflite.OperatorCode) -> str:
     return _BUILTINS.get(number, f"builtin operator {number}")
 
 
-def _as_declared(result: Value, declared: Tensor) -> Value:
+def _as_declared(result: Any, declared: Tensor) -> Any:
     """Converters give real numbers or stored ones; the file says how the result is stored."""
+    if isinstance(result, Complex) and declared.is_complex:
+        return result
     if result.dtype is declared.dtype:
         return p.with_quant(result, declared.quant)
     if result.dtype.is_float and declared.quant is not None:
@@ -94,6 +105,7 @@ class _Subgraph(reading.Walk):
         self.tensors = dict(enumerate(Tensor(model, one) for one in _entries(self.record, "Tensors")))
         self.inputs: list[int] = vector(self.record.InputsAsNumpy()).tolist()
         self.results: list[int] = vector(self.record.OutputsAsNumpy()).tolist()
+        self.latest: dict[int, int] = {}  # for each variable that a node changes, the index of its last value
         self.by_name: dict[str, int] = {}
         for key in dict.fromkeys([*self.inputs, *self.results, *self.tensors]):
             tensor = self.tensor(key)
@@ -152,6 +164,12 @@ class _Subgraph(reading.Walk):
             inputs = [None if index == -1 else index for index in vector(record.InputsAsNumpy()).tolist()]
             outputs = vector(record.OutputsAsNumpy()).tolist()
             name = self.tensor(outputs[0]).name if outputs else ""
+            variables = [index for index in inputs if index is not None and self.tensor(index).is_variable]
+            inputs = [self.latest.get(index, index) for index in inputs]  # type: ignore[arg-type]
+            for index in variables if names[record.OpcodeIndex()].endswith(("LSTM", "RNN")) else ():
+                self.latest[index] = len(self.tensors)
+                self.tensors[self.latest[index]] = self.tensor(index)
+                outputs.append(self.latest[index])
             nodes.append(Node(names[record.OpcodeIndex()], name, inputs, outputs, record))
         return nodes
 
@@ -161,7 +179,9 @@ class _Subgraph(reading.Walk):
         operation = Operation(node.source, [self.tensor(index) for index in node.outputs], self._call)
 
         def convert(*inputs: Value | None) -> list[Value]:
-            results: Any = OPERATORS[node.operator](operation, *inputs)
+            results = converted(
+                node.operator, functools.partial(OPERATORS[node.operator], operation), *inputs
+            )
             results = [results] if isinstance(results, Value) else results
             return [_as_declared(*pair) for pair in zip(results, operation.outputs, strict=True)]
 
@@ -169,8 +189,10 @@ class _Subgraph(reading.Walk):
 
     def stored_tensor(self, key: Key) -> Value:
         tensor = self.tensor(key)
-        if tensor.is_variable:  # a recurrent layer's state, which every run starts afresh
-            return _as_declared(p.full(tensor.shape, 0, dt.float32 if tensor.quant else tensor.dtype), tensor)
+        if tensor.is_variable:
+            raise UnsupportedError(
+                "a variable that is not the state of a recurrent layer of the main subgraph"
+            )
         return tensor.constant()
 
     def stand_in(self, key: Key) -> Value | None:

@@ -75,6 +75,10 @@ class Tensor:
     def is_variable(self) -> bool:
         return self._record.IsVariable()
 
+    @property
+    def is_complex(self) -> bool:
+        return self._record.Type() == tflite.TensorType.COMPLEX64
+
     @cached_property
     def _is_packed(self) -> bool:
         """Constants of four bits, two to a byte, which are widened on reading."""
