@@ -468,7 +468,8 @@ class Fusion:
         x, weights, fill = value.inputs
         leading = value.shape[:-3]
         shape = (*leading, *x.shape[-3:])
-        packed = self.dense(weights).term
+        is_packed = value.attrs["tile"] != terms.UNPACKED
+        packed = (self.dense(weights) if is_packed else self.unanchored(weights, repeated=True)).term
         packed = terms.viewed(
             packed, weights.shape, lambda view: view.expand((*leading, *weights.shape[len(leading) :]))
         )

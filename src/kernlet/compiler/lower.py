@@ -21,7 +21,8 @@ from kernlet.kernels.terms import Contraction, Job, Rows, Storage, Term
 
 
 def skeletons(target: Target) -> Any:
-    return importlib.import_module(f"kernlet.kernels.{'gpu' if target.work_groups else 'cpu'}")
+    family = "warps" if target.has_warps else "gpu" if target.work_groups else "cpu"
+    return importlib.import_module(f"kernlet.kernels.{family}")
 
 
 def for_target(node: Value, target: Target) -> Value | None:

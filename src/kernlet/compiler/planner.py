@@ -21,6 +21,7 @@ from kernlet.compiler import (
     relax,
     requantize,
     scales,
+    siblings,
 )
 from kernlet.compiler.fuse import Fusion
 from kernlet.compiler.staging import Staging
@@ -50,6 +51,7 @@ def passes(target: Target) -> dict[str, Rule]:
         "native dots": integers.to_native_dots(target),
         "requantize": requantize.fold_into_quantize,
         "cheaper arithmetic": relax.after_contractions(),
+        "halves": precision.of_halves(target),
         "portions": portions.within_reach(target),
     }
 
@@ -78,10 +80,12 @@ def schedule(
         for name, rule in passes(target).items():
             if name not in without:
                 graph = graph.rewritten(_unless_empty(rule))
+        if target.has_warps and "siblings" not in without:
+            graph = siblings.joined(graph)
         graph = precision.lowered(graph, target, half)
         graph = graph.rewritten(lambda node: lower.for_target(node, target))
         jobs = Fusion(graph, target, views or {}, "fusion" not in without).jobs
-        if not target.work_groups and "attention" not in without:
+        if (target.has_warps or not target.work_groups) and "attention" not in without:
             jobs = attention.joined(jobs, lower.skeletons(target).can_join)
         for job in jobs:
             count = sizes.product(job.anchor.shape if hasattr(job.anchor, "shape") else job.shape)

@@ -6,6 +6,7 @@ Sums stay in float32, as does all other arithmetic.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from kernlet.compiler.integers import Viewed
 from kernlet.compiler.ownership import Ownership, widens
@@ -16,6 +17,7 @@ from kernlet.graph.tracing import Graph
 from kernlet.graph.value import Value, in_order
 from kernlet.ir.intrinsics import dot_name
 from kernlet.ir.target import Target
+from kernlet.ir.warps import matrix_name
 from kernlet.kernels.cpu import winograd
 from kernlet.kernels.cpu.tiles import dense_words
 
@@ -24,7 +26,32 @@ _ROWS_TO_REPAY_PACKING = 256  # weights that are not constant are interleaved on
 
 
 def is_native(half: dt.DType, target: Target) -> bool:
-    return dot_name(half, half) in target.intrinsics
+    return dot_name(half, half) in target.intrinsics or _has_matrices(half, target)
+
+
+def _has_matrices(half: dt.DType, target: Target) -> bool:
+    return target.has_warps and matrix_name(half, half) in target.intrinsics
+
+
+def _before_widening(x: Value) -> Value | None:
+    """The half-precision numbers that x is, if it is only those."""
+    viewed = Viewed.of(x)
+    is_widened = viewed.function == "cast" and viewed.source.inputs[0].dtype.is_half
+    return viewed.replay(viewed.source.inputs[0]) if is_widened else None
+
+
+def of_halves(target: Target) -> Callable[[Value], Value | None]:
+    """Operands that were halves to begin with lose nothing by matrix instructions, so need no permission."""
+
+    def rule(node: Value) -> Value | None:
+        if not target.has_warps or not _is_dense(node):
+            return None
+        x, w = map(_before_widening, node.inputs)
+        if x is None or w is None or x.dtype is not w.dtype or not _has_matrices(x.dtype, target):
+            return None
+        return p.contract(x, w, **node.attrs)
+
+    return rule
 
 
 def lowered(graph: Graph, target: Target, half: dt.DType | None) -> Graph:
@@ -33,9 +60,8 @@ def lowered(graph: Graph, target: Target, half: dt.DType | None) -> Graph:
 
     @functools.cache
     def in_half(x: Value) -> Value:
-        viewed = Viewed.of(x)
-        if viewed.function == "cast" and viewed.source.inputs[0].dtype is half:
-            return viewed.replay(viewed.source.inputs[0])
+        if (narrow := _before_widening(x)) is not None and narrow.dtype is half:
+            return narrow
         if x.op in ("reshape", "transpose", "expand", "concat"):
             return Value(x.op, [in_half(part) for part in x.inputs], x.shape, half, x.attrs)
         return p.apply("round_operand", x, dtype=half)
@@ -52,16 +78,19 @@ def lowered(graph: Graph, target: Target, half: dt.DType | None) -> Graph:
     return graph.rewritten(contraction)
 
 
+def _is_dense(node: Value) -> bool:
+    return (
+        node.op == "contract"
+        and [x.dtype for x in node.inputs] == [dt.float32] * 2
+        and not (node.attrs["depthwise"] or node.is_constant)
+        and sizes.guess(sizes.product(node.inputs[1].shape[-4:-1])) >= _FEWEST_PRODUCTS
+    )
+
+
 def _gains(node: Value, target: Target, half: dt.DType) -> bool:
-    if node.op != "contract" or node.dtype is not dt.float32 or node.attrs["depthwise"]:
-        return False
+    if target.work_groups or not _is_dense(node):
+        return _is_dense(node)
     w = node.inputs[1]
-    if (
-        node.is_constant
-        or len(node.inputs) > 2
-        or sizes.guess(sizes.product(w.shape[-4:-1])) < _FEWEST_PRODUCTS
-    ):
-        return False
     rows = sizes.guess(sizes.product(node.shape[:-1])) // max(sizes.guess(sizes.product(w.shape[:-4])), 1)
     if not w.is_constant and rows < _ROWS_TO_REPAY_PACKING:
         return False
@@ -72,7 +101,8 @@ def _gains(node: Value, target: Target, half: dt.DType) -> bool:
 def _worth_halving(graph: Graph, target: Target, half: dt.DType) -> set[Value]:
     """Tensors between contractions that all of their readers should take in half precision.
 
-    Those are the ones that a contraction can then read in place, and large ones that go through memory.
+    Those are the ones that a contraction can then read in place, and those that go through memory: on a
+    CPU, only the large ones.
     """
     order, outputs = in_order(graph.outputs.values()), set(graph.outputs.values())
     after: set[Value] = set()
@@ -80,11 +110,14 @@ def _worth_halving(graph: Graph, target: Target, half: dt.DType) -> set[Value]:
         if value.op == "contract" or not after.isdisjoint(value.inputs):
             after.add(value)
     halved = [value for value in order if _gains(value, target, half)]
-    operands = {Viewed.of(node.inputs[0]).source for node in halved}
+    sides = 2 if target.work_groups else 1  # a CPU packs the second operand anyway
+    operands = {Viewed.of(x).source for node in halved for x in node.inputs[:sides]}
+    sliding = ("window", "contract") if target.work_groups else ("window",)
     written = Ownership(order, outputs, ()).shared | {
-        Viewed.of(value.inputs[0]).source for value in order if value.op == "window"
+        Viewed.of(value.inputs[0]).source for value in order if value.op in sliding
     }
-    large = {value for value in written if sizes.guess(sizes.product(value.shape)) * 4 > target.l2_bytes // 4}
+    cached = 0 if target.work_groups else target.l2_bytes // 4
+    large = {value for value in written if sizes.guess(sizes.product(value.shape)) * 4 > cached}
     between = after.intersection(in_order(halved)) - {Viewed.of(output).source for output in outputs}
     return {
         value

@@ -32,6 +32,12 @@ class Target:
     max_loop_steps: int = 1 << 30  # loop iterations of one work-item, in all
 
     @property
+    def has_warps(self) -> bool:
+        """Whether it has some of `ir.warps`, and is large enough for the loop nests that use them."""
+        is_roomy = self.max_group_size >= 128 and self.shared_bytes >= 32 << 10 and self.max_allocations >= 16
+        return "exchange" in self.intrinsics and is_roomy
+
+    @property
     def index(self) -> dt.DType:
         """The type of sizes, loop counters and addresses."""
         return dt.int32 if self.work_groups else dt.int64

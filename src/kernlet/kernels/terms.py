@@ -14,6 +14,8 @@ from kernlet.core.sizes import Shape, Size
 from kernlet.core.strided import Strided
 from kernlet.graph.functions import FUNCTIONS
 
+UNPACKED = "unpacked"  # a `Contraction.tile`: the weights are any term, in the shape that the primitive gives
+
 
 @dataclass(eq=False)
 class Storage:

@@ -1,0 +1,202 @@
+"""A contraction as `warps.multiply_add` takes it: filters are the rows of w, and pixels those of x.
+
+That way round, each work-item reads 16 consecutive bytes of either operand, and ends with consecutive
+channels. A *unit* is so many bytes of a sum's depth, and a *step* one unit for each member of a quad.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from kernlet.core import dtypes as dt
+from kernlet.core import sizes
+from kernlet.core.sizes import Size
+from kernlet.graph import primitives as p
+from kernlet.graph.value import Value
+from kernlet.ir.intrinsics import pack
+from kernlet.ir.nodes import Instr, Operand
+from kernlet.ir.warps import QUAD
+from kernlet.kernels import normalize
+from kernlet.kernels.emitter import Emitter, Point
+from kernlet.kernels.gpu.operands import as_product, input_point, lanes_below, weights_vector
+from kernlet.kernels.terms import UNPACKED, Contraction, Job, Term
+from kernlet.kernels.words import permute_last, split_axis
+
+UNIT_BYTES = 16
+UNIT_WORDS = 4
+
+
+def packed(w: Value) -> Value:
+    """To [..., steps, halves of a unit, pairs of filters, units, words, filters of a pair, elements]."""
+    *leading, height, width, depth, channels = w.shape
+    per_word = 4 // w.dtype.size
+    w = p.reshape(w, (*leading, height * width * depth, channels))
+    w = split_axis(split_axis(w, -2, QUAD * UNIT_WORDS * per_word), -1, 2)
+    *_, steps, _, pairs, _ = w.shape
+    w = p.reshape(w, (*leading, steps, QUAD, 2, 2, per_word, pairs, 2))
+    return permute_last(w, (1, 4, 0, 2, 5, 3))
+
+
+def below(position: Instr, count: Size, multiple: int) -> Instr | None:
+    """Whether a position in one of the blocks of `multiple` that cover `count` exists. None if all do."""
+    return None if sizes.divides(multiple, count) else position < count
+
+
+def both(a: Instr | None, other: Instr | None) -> Instr | None:
+    return other if a is None else a if other is None else a & other
+
+
+def clamped(position: Instr, count: Size, multiple: int) -> Instr:
+    """The same position, or else the last that exists."""
+    return position if sizes.divides(multiple, count) else position.builder.min(position, count - 1)
+
+
+def _keeps_zero(term: Term) -> bool:
+    """Whether it is 0 where its load is switched off."""
+    converts = term.op == "apply" and term.attr in ("cast", "round_operand")
+    return _keeps_zero(term.args[0]) if converts else term.is_plain_load
+
+
+def _is_zero(term: Term) -> bool:
+    return term.op == "literal" and term.attr == 0
+
+
+def _or_zero(point: Point, term: Term, *conditions: Instr | None) -> Instr:
+    value = point.vector(term)
+    for condition in () if _keeps_zero(term) else (point.mask, *conditions):
+        value = value if condition is None else point.b.select(condition, value, 0)
+    return value
+
+
+def _read(spec: Contraction, point: Point, inside: Instr | None, live: Instr | None) -> Instr:
+    """The input, with its padding."""
+    if inside is None or _is_zero(spec.fill):
+        return _or_zero(point, spec.x, both(inside, live))
+    return point.b.select(inside, _or_zero(point, spec.x, live), Point(point.b, []).evaluate(spec.fill))
+
+
+class Product:
+    """For each image, which has weights of its own: channels by steps times steps by pixels."""
+
+    def __init__(self, job: Job) -> None:
+        self.source_pixels = job.shape[:-1]  # the axes of the pixels before any were merged
+        self.is_packed = job.anchor.tile != UNPACKED
+        self.job = job = normalize.contract_job(job) if self.is_packed else job
+        self.spec: Contraction = job.anchor
+        spec, own = self.spec, len(job.shape) - 3
+        if self.is_packed:  # leading axes that share their weights count as further pixels
+            own = max(
+                (axis + 1 for axis, stride in enumerate(spec.weights.strides) if stride != 0), default=0
+            )
+        self.image_shape, self.pixel_shape = job.shape[:own], job.shape[own:-1]
+        self.images, self.pixels = sizes.product(self.image_shape), sizes.product(self.pixel_shape)
+        self.channels, self.pairs = job.shape[-1], sizes.ceil_div(job.shape[-1], 2)
+        self.sum_type = dt.sum_type(spec.x.dtype)
+        self.lanes = UNIT_BYTES // spec.x.dtype.size  # of a unit
+        self.depth = spec.x_shape[-1]
+        self.length = math.prod(spec.taps) * self.depth
+        self.steps = sizes.ceil_div(self.length, QUAD * self.lanes)
+        self.gathers = spec.taps != (1, 1) and not sizes.divides(self.lanes, self.depth)  # units span taps
+
+    @property
+    def copies_input(self) -> bool:
+        """Whether a unit of the input is 16 aligned bytes of memory, or zeros."""
+        spec, view = self.spec, self.spec.x.view
+        return (
+            view is not None
+            and spec.x.is_plain_load
+            and view.strides[-1] == 1
+            and all(sizes.divides(self.lanes, size) for size in (self.depth, view.offset, *view.strides[:-1]))
+            and (_is_zero(spec.fill) or not spec.is_padded)
+        )
+
+    def place(self, image: Sequence[Instr], pixel: Instr) -> list[Instr]:
+        return [*image, *pixel.builder.unravel(pixel, self.pixel_shape)]
+
+    # The input. Steps that are not `live`, and the end of the last one, are 0.
+
+    def unit_point(
+        self, b: Emitter, place: Sequence[Instr], step: Instr, member: Instr, live: Instr | None
+    ) -> tuple[Point, Instr | None, Instr | None]:
+        """Where a unit lies, whether that is inside the input, and whether it is a part of the sum."""
+        taps, lanes = self.spec.taps, self.lanes
+        per_tap = sizes.maximum(sizes.ceil_div(self.depth, lanes), 1)
+        if sizes.divides(QUAD, per_tap):
+            *tap, within = b.unravel(step, (*taps, per_tap // QUAD))
+            unit = within * QUAD + member
+        else:
+            *tap, unit = b.unravel(step * QUAD + member, (*taps, per_tap))
+            unit = step * QUAD + member if taps == (1, 1) else unit
+            live = step * QUAD + member < sizes.ceil_div(self.length, lanes)
+        return *input_point(b, self.spec, place, tap, unit * lanes, lanes, live), live
+
+    def input(
+        self, b: Emitter, place: Sequence[Instr], step: Instr, member: Instr, live: Instr | None
+    ) -> Instr:
+        """The words of a unit."""
+        spec = self.spec
+        if not self.gathers:
+            return pack(_read(spec, *self.unit_point(b, place, step, member, live)))
+        elements = []
+        for lane in range(self.lanes):
+            number = (step * QUAD + member) * self.lanes + lane
+            *tap, channel = b.unravel(number, (*spec.taps, sizes.maximum(self.depth, 1)))
+            live = number < self.length
+            elements.append(_read(spec, *input_point(b, spec, place, tap, channel, 1, live), live))
+        return pack(b.join(elements))
+
+    def filtered_inputs(
+        self, b: Emitter, first: Instr, count: int, step: Instr, member: Instr, live: Instr | None
+    ) -> list[Instr]:
+        """Units of consecutive pixels, from the depthwise source. Neighbours in a row share their loads."""
+        source, lanes, width = self.spec.source, self.lanes, self.source_pixels[-1]
+        assert source is not None
+        run = math.gcd(count, sizes.common_factor(width))
+        starts = [clamped(first // run + n, self.pixels // run, 1 << 30) * run for n in range(count // run)]
+        places = [b.unravel(start, self.source_pixels) for start in starts]
+        places = [[*place[:-1], place[-1] + n] for place in places for n in range(run)]
+        unit, units, dtype = step * QUAD + member, self.depth // lanes, dt.sum_type(source.x.dtype)
+        live = live if sizes.divides(QUAD, units) else unit < units
+        totals = [b.const(0, dtype, lanes)] * count
+        loaded: dict[tuple[int, int, int], Instr] = {}
+        for number, tap in enumerate(itertools.product(*map(range, source.taps))):
+            w = weights_vector(b, source, places[0][:-2], unit + number * units, lanes, live).cast(dtype)
+            for n, place in enumerate(places):
+                key = n // run, tap[0], n % run * source.strides[1] + tap[1] * source.dilations[1]
+                if key not in loaded:
+                    point, inside = input_point(b, source, place, tap, unit * lanes, lanes, live)
+                    loaded[key] = _read(source, point, inside, live).cast(dtype)
+                totals[n] = b.fma(loaded[key], w, totals[n])
+        inputs = []
+        for n, total in enumerate(totals):
+            place = self.place([], starts[n // run] + n % run)
+            point, _ = input_point(b, self.spec, place, (0, 0), unit * lanes, lanes, live)
+            point.values |= as_product(self.spec.x, total)
+            words = pack(point.vector(self.spec.x))
+            inputs.append(words if live is None else b.select(live, words, 0))
+        return inputs
+
+    # The weights
+
+    def weights_unit(self, step: Operand, half: Operand, pair: Instr, member: Instr) -> Instr:
+        """The number of 16 packed bytes, which hold a half of a unit for each filter of the pair."""
+        b = pair.builder
+        return (b.value(step) * 2 + half) * (self.pairs * QUAD) + (pair * QUAD + member)
+
+    def weights(
+        self, b: Emitter, image: Sequence[Instr], pair: Instr, step: Instr, member: Instr, live: Instr | None
+    ) -> Instr:
+        """The words of a unit of two filters, in turns."""
+        if self.is_packed:
+            numbers = (self.weights_unit(step, half, pair, member) for half in (0, 1))
+            return b.join([pack(weights_vector(b, self.spec, image, n, self.lanes, live)) for n in numbers])
+        first = (step * QUAD + member) * self.lanes
+        live = live if sizes.divides(QUAD * self.lanes, self.depth) else first < self.depth
+        mask, units = lanes_below(b, first, self.lanes, self.depth), []
+        for channel in (pair * 2, clamped(pair * 2 + 1, self.channels, 2)):
+            place: list[Operand] = [*image, 0, 0, first, channel]
+            point = Point(b, place, -2, self.lanes, mask, aligned=self.lanes, guard=live)
+            units.append(pack(_or_zero(point, self.spec.weights, live)))
+        return b.shuffle(units, [word + side * UNIT_WORDS for word in range(UNIT_WORDS) for side in (0, 1)])
