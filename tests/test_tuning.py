@@ -34,7 +34,7 @@ def races(monkeypatch):
     """The last to start wins. Gains the number of contestants in each race."""
     fields = []
 
-    def race(runs):
+    def race(runs, duration):
         fields.append(len(runs))
         for run in runs:
             run()
@@ -85,7 +85,7 @@ def test_the_fastest_right_option_wins_and_is_kept(device, offer, races):
 def test_winners_that_slow_the_whole_program_are_dropped(device, offer, monkeypatch):
     offer("usual", "other")
     outcomes = iter([[2], [2, 1], [1, 2]])
-    monkeypatch.setattr(trials, "race", lambda runs: next(outcomes))
+    monkeypatch.setattr(trials, "race", lambda *_: next(outcomes))
     assert set(kernel_names(kl.configure(kl.negative, ROWS, device=device, tune=True))) == {"usual"}
     assert next(outcomes, None) is None and tuner.winners(device) == {}
 
@@ -101,7 +101,7 @@ def test_the_search_ends_with_its_budget_and_a_larger_one_goes_on(device, offer,
     offer(*map(str, range(1000)))
     now = [0]
 
-    def race(runs):
+    def race(runs, duration):
         now[0] += 1
         return [1] * len(runs)
 
@@ -164,8 +164,8 @@ def test_a_bad_budget_is_refused(tune):
 
 def test_contestants_take_turns():
     order = []
-    times = trials.race([lambda: order.append("a"), lambda: order.append("b")])
-    assert len(times) == 2 and len(order) >= 6 and order == ["a", "b"] * (len(order) // 2)
+    times = trials.race([lambda: order.append("a"), lambda: order.append("b")], 0)
+    assert len(times) == 2 and order == ["a", "b"] * 3
 
 
 @pytest.mark.parametrize(

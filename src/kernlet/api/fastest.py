@@ -16,6 +16,7 @@ from kernlet.core import cache, sizes
 from kernlet.core.errors import DeviceError, UnsupportedError, ValidationError
 from kernlet.runtime import trials
 
+_TIMING = 0.2  # seconds on each device
 _TOLERANCE, _HALF_TOLERANCE = 0.02, 0.1  # devices round differently, and a deep model compounds that
 
 
@@ -85,7 +86,7 @@ def fastest(work: str, program_on: Callable[[Device], Program], rounds_to_half: 
 def _seconds(program: Program, inputs: list[np.ndarray]) -> float:
     """From host array to host array. Devices take no turns, since each would cool down in the others'."""
     trials.warm(program.device, lambda: program(*inputs))
-    return trials.race([lambda: program(*inputs)])[0]
+    return trials.race([lambda: program(*inputs)], _TIMING)[0]
 
 
 def _pass_over(device: Device, reason: str) -> None:

@@ -18,6 +18,8 @@ from kernlet.kernels import choices
 from kernlet.runtime import trials
 from kernlet.runtime.plan import Plan
 
+_FINAL_SHARE = 0.1  # of the budget, for the race between the whole Programs
+
 
 def plan(graph: Graph, device: Device, half: DType | None, threads: int | None, budget: float) -> Plan:
     """`budget` is the seconds that a search may take. None is made twice, unless the budget has grown."""
@@ -42,9 +44,8 @@ def plan(graph: Graph, device: Device, half: DType | None, threads: int | None, 
         # Alone, a kernel has the caches to itself. So the winners must also win as a whole.
         tuned, _ = planned({**known, **found})
         runs = [functools.partial(one, *inputs) for one in (program, Program(tuned, device, threads))]
-        for run in runs:
-            trials.warm(device, run, 0.5)
-        before, after = trials.race(runs)
+        trials.warm(device, runs[1])
+        before, after = trials.race(runs, budget * _FINAL_SHARE)
         if after < before:
             tuner.remember(device, found)
             best = tuned
@@ -64,6 +65,6 @@ def _search(met: list[choices.Choice], bench: Bench, budget: float) -> dict[str,
         return tuner.search(
             met,
             bench,
-            start + budget,
+            start + budget * (1 - _FINAL_SHARE),
             lambda: bar.update(task, completed=time.monotonic() - start, refresh=True),
         )

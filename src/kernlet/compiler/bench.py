@@ -18,6 +18,7 @@ from kernlet.runtime.plan import ALIGNMENT
 
 _LAP = 5e-4  # seconds; a brief kernel is repeated for so long, since waiting for a GPU takes time too
 _MOST_REPEATS = 32
+_RACE = 0.005  # seconds for each contestant
 
 # A module, and the kernels that have tasks, with their numbers in it.
 Compiled: TypeAlias = tuple[Any, list[tuple[int, Built]]]
@@ -126,4 +127,6 @@ def seconds_each(contestants: Sequence[Trial], device: Device, warming: float) -
     count = max(min(int(_LAP / trials.seconds(contestants[0].run)), _MOST_REPEATS), 1)
     for trial in contestants:
         trial.repeat(count)
-    return [time / count for time in trials.race([trial.run for trial in contestants])]
+    return [
+        time / count for time in trials.race([trial.run for trial in contestants], _RACE * len(contestants))
+    ]

@@ -11,8 +11,7 @@ import numpy as np
 from kernlet.backends.device import Device
 
 _WARMING = 0.5  # seconds; an idle GPU drops its clock to a quarter
-_LEAST_ROUNDS, _MOST_ROUNDS = 3, 50
-_RACE = 0.05  # seconds, after which a race starts no further round
+_LEAST_ROUNDS = 3
 
 
 def sample(shape: Sequence[int], dtype: np.dtype, seed: int = 0) -> np.ndarray:
@@ -49,11 +48,10 @@ def warm(device: Device, run: Callable[[], object], share: float = 1) -> None:
         run()
 
 
-def race(runs: Sequence[Callable[[], object]]) -> list[float]:
+def race(runs: Sequence[Callable[[], object]], duration: float) -> list[float]:
     """The least seconds of each. They take turns, so that a change of clock or load meets them all."""
-    least, end = [math.inf] * len(runs), time.perf_counter() + _RACE
-    for number in range(_MOST_ROUNDS):
-        if number >= _LEAST_ROUNDS and time.perf_counter() > end:
-            break
+    least, end, rounds = [math.inf] * len(runs), time.perf_counter() + duration, 0
+    while rounds < _LEAST_ROUNDS or time.perf_counter() < end:
         least = [min(best, seconds(run)) for best, run in zip(least, runs, strict=True)]
+        rounds += 1
     return least
