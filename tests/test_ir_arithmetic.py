@@ -171,6 +171,8 @@ def test_division_is_correctly_rounded(any_device):
 
 
 def test_only_fma_may_be_contracted(device):
+    if device.kind == "gles" and not device.limits.extensions:
+        pytest.skip("plain GLSL ES 3.10 has no `precise`, so a compiler may reorder sums")
     x, y = (array[200:] for array in floats(dt.float32))
     z = -(x * y)
     functions = [

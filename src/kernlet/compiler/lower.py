@@ -112,7 +112,9 @@ def demands(job: Job) -> tuple[Size, Size]:
 def _within_allocations(job: Job, target: Target) -> tuple[list[Job], Job]:
     """Copies operands to the arena until the job's memory lies in few enough allocations."""
     read = {load.attr: load.dtype for load in reads(job)}
-    excess = len({ARENA, job.out.attr.slot, *(storage.slot for storage in read)}) - target.max_allocations
+    slots = {job.out.attr.slot, *(storage.slot for storage in read)}
+    needs_arena = job.anchor is not None or len(slots) > target.max_allocations  # for scratch, or the copies
+    excess = len(slots | {ARENA}) - target.max_allocations if needs_arena else 0
     operands = [storage for storage in read if storage.slot >= FIRST_OPERAND and storage is not job.out.attr]
     moved = {old: Storage(ARENA, old.nbytes) for old in operands[: max(excess, 0)]}
     if not moved:
