@@ -10,27 +10,45 @@ import numpy as np
 from inputs import random_inputs
 
 import kernlet as kl
+from kernlet.runtime.stages import Run
+
+
+class Recording(Run):
+    """Keeps what each stage was given."""
+
+    def launch(self, *stage):
+        self.launched.append(stage)
+        super().launch(*stage)
+
+
+def stages_of(model, arrays):
+    """For each stage that a call runs: its Executable, its Bound and its operands."""
+    if not model.stages:
+        bound = model.bind(arrays)
+        return [(model.executable, bound, (*arrays, *(np.empty(*result) for result in bound.results)))]
+    recording = Recording(model.stages, arrays, model.symbols(arrays))
+    recording.launched = []
+    recording.results()
+    return recording.launched
 
 
 def profile(model, arrays, seconds=1.0):
     """For each launch: its name, operations, bytes and lower-quartile seconds."""
-    bound, executable = model.bind(arrays), model.executable
-    operands = (*arrays, *(np.empty(*result) for result in bound.results))
-    runs = [
-        model.device.prepare(
-            executable.module, executable.constants, bound.schedule._replace(launches=[launch])
-        )
-        for launch in bound.schedule.launches
-    ]
+    steps, runs = [], []
+    for executable, bound, operands in stages_of(model, arrays):
+        steps += bound.steps
+        for launch in bound.schedule.launches:
+            schedule = bound.schedule._replace(launches=[launch])
+            runs.append((model.device.prepare(executable.module, executable.constants, schedule), operands))
     rounds, deadline = [], time.perf_counter() + seconds
     while time.perf_counter() < deadline or len(rounds) < 5:
         stamps = [time.perf_counter()]
-        for run in runs:
+        for run, operands in runs:
             run(operands)
             stamps.append(time.perf_counter())
         rounds.append(np.diff(stamps))
     return [
-        (*step, taken) for step, taken in zip(bound.steps, np.quantile(rounds, 0.25, axis=0), strict=True)
+        (*step, taken) for step, taken in zip(steps, np.quantile(rounds, 0.25, axis=0), strict=True)
     ]
 
 
@@ -42,8 +60,10 @@ def main():
     options = parser.parse_args()
     model = kl.load(options.model, threads=options.threads)
     sizes = {name: int(size) for name, size in (item.split("=") for item in options.size)}
-    rows = profile(model, list(random_inputs(model.inputs, sizes).values()))
+    show(profile(model, list(random_inputs(model.inputs, sizes).values())))
 
+
+def show(rows):
     # Launches of the same work share a row.
     totals = {}
     for name, *amounts in rows:
