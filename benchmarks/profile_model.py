@@ -47,9 +47,7 @@ def profile(model, arrays, seconds=1.0):
             run(operands)
             stamps.append(time.perf_counter())
         rounds.append(np.diff(stamps))
-    return [
-        (*step, taken) for step, taken in zip(steps, np.quantile(rounds, 0.25, axis=0), strict=True)
-    ]
+    return [(*step, taken) for step, taken in zip(steps, np.quantile(rounds, 0.25, axis=0), strict=True)]
 
 
 def main():

@@ -130,7 +130,9 @@ class Program:
         if self.stages:
             return self._call_in_stages(self.stages, args, out, as_tensors)
         bound = self.bind(args)
-        note_shortcut(self._shortcuts, bound, out)
+        if bound.was_called:  # shapes that come once, as a growing cache's do, are not worth a shortcut
+            note_shortcut(self._shortcuts, bound, out)
+        bound.was_called = True
         operands, as_tensors = self._operands(args), as_tensors or Tensor in map(type, args)
         if out is not None:
             return self._call_into(bound, args, operands, out)

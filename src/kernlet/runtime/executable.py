@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,7 +17,9 @@ from kernlet.core import dtypes
 from kernlet.core.errors import ValidationError
 from kernlet.core.sizes import STEP, THREADS
 from kernlet.runtime import arena, size_table
-from kernlet.runtime.plan import Plan, Port, Step
+from kernlet.runtime.plan import Plan, Port
+
+T = TypeVar("T")
 
 _modules: weakref.WeakValueDictionary[tuple[Device, bytes], _Module] = weakref.WeakValueDictionary()
 
@@ -27,14 +31,33 @@ class _Module:
         self.loaded = device.load(code) if code else None
 
 
-class Bound(NamedTuple):
-    """An Executable with all sizes known."""
+class Bound:
+    """An Executable with all sizes known. What only a second call or a profile needs is made on demand."""
 
-    run: Runner
-    results: list[ArraySpec]
-    shortcut: Callable[..., Any] | None  # see `Runner`
-    schedule: Schedule
-    steps: list[tuple[str, int, int]]  # for each launch: its name, operations and traffic
+    def __init__(self, plan: Plan, sizes: list[int], run: Runner, schedule: Schedule, specs: Any) -> None:
+        self._plan, self._sizes, self.run, self.schedule = plan, sizes, run, schedule
+        self._inputs: list[ArraySpec] = specs[0]
+        self.results: list[ArraySpec] = specs[1]
+        self.was_called = False
+
+    @cached_property
+    def shortcut(self) -> Callable[..., Any] | None:
+        """See `Runner`."""
+        make = getattr(self.run, "shortcut", None)
+        return make and make(self._inputs, self.results, self._plan.in_place)
+
+    @cached_property
+    def steps(self) -> list[tuple[str, int, int]]:
+        """For each launch: its name, operations and traffic."""
+        sizes = list(self._sizes)
+        order = _in_running_order(self._plan, self._plan.steps, sizes)
+        return [(step.name, sizes[step.operations], sizes[step.traffic]) for step in order]
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return lambda items: tuple([items[position] for position in positions])
 
 
 class Executable:
@@ -52,8 +75,32 @@ class Executable:
     def module(self) -> Any:
         return self._module.loaded
 
+    @cached_property
+    def _pickers(self) -> tuple[list[Any], list[tuple[int, int]]]:
+        """The steps with functions in place of their lists, and the places that follow the temporaries'."""
+        fixed: dict[tuple[int, int], int] = {}
+
+        def position(slot: int, place: int) -> int:
+            return (
+                place
+                if slot == ARENA
+                else fixed.setdefault((slot, place), len(self.plan.temporaries) + len(fixed))
+            )
+
+        steps = [
+            (
+                step.kernel,
+                step.tasks,
+                step.group_size,
+                step.work,
+                *map(_picker, ([position(*one) for one in step.buffers], step.sizes, step.extents)),
+            )
+            for step in self.plan.steps
+        ]
+        return steps, list(fixed)
+
     def bind(self, symbols: Mapping[str, int]) -> Bound:
-        """Compiles nothing."""
+        """Compiles nothing. Generating text takes this road for every token, so it is kept short."""
         plan = self.plan
         sizes = size_table.evaluate(plan.sizes, {**symbols, str(THREADS): self.threads, str(STEP): 0})
 
@@ -67,49 +114,38 @@ class Executable:
                 raise ValidationError(check.message.format(*shown(check.details)))
 
         def spec(port: Port) -> ArraySpec:
-            return tuple(sizes[size] for size in port.sizes), dtypes.BY_NAME[port.dtype].numpy
+            return tuple([sizes[size] for size in port.sizes]), dtypes.BY_NAME[port.dtype].numpy
 
         def nbytes(specs: list[ArraySpec]) -> tuple[int, ...]:
-            return tuple(math.prod(shape) * dtype.itemsize for shape, dtype in specs)
+            return tuple([math.prod(shape) * dtype.itemsize for shape, dtype in specs])
 
         inputs, results = list(map(spec, plan.inputs)), list(map(spec, plan.outputs))
         offsets, arena_bytes = arena.place(plan.temporaries, sizes)
-        steps, launches = [], []
-        for step in _in_running_order(plan, sizes):
-            steps.append(step)
-            launches.append(
-                Launch(
-                    step.kernel,
-                    sizes[step.tasks],
-                    step.group_size,
-                    sizes[step.work],
-                    tuple(
-                        [(slot, offsets[place] if slot == ARENA else place) for slot, place in step.buffers]
-                    ),
-                    tuple([sizes[size] for size in step.sizes]),
-                    tuple([sizes[size] for size in step.extents]),
-                )
+        steps, fixed = self._pickers
+        places = [(ARENA, offset) for offset in offsets] + fixed
+        launches = [
+            Launch(
+                kernel, sizes[tasks], group_size, sizes[work], buffers(places), numbers(sizes), extents(sizes)
             )
+            for kernel, tasks, group_size, work, buffers, numbers, extents in _in_running_order(
+                plan, steps, sizes
+            )
+        ]
         schedule = Schedule(launches, arena_bytes, nbytes(inputs), nbytes(results), self.threads)
         run = self.device.prepare(self.module, self.constants, schedule) if launches else _nothing
-        shortcut = run.shortcut(inputs, results, plan.in_place) if hasattr(run, "shortcut") else None
-        return Bound(
-            run,
-            results,
-            shortcut,
-            schedule,
-            [(step.name, sizes[step.operations], sizes[step.traffic]) for step in steps],
-        )
+        return Bound(plan, sizes, run, schedule, (inputs, results))
 
 
-def _in_running_order(plan: Plan, sizes: list[int]) -> Iterator[Step]:
-    """The steps that have work, with loops written out. While it yields one, `sizes` are those for it."""
-    for repeats, group in itertools.groupby(plan.steps, lambda step: step.repeats):
+def _in_running_order(plan: Plan, items: Sequence[T], sizes: list[int]) -> Iterator[T]:
+    """The items of the steps that have work, with loops written out. `sizes` follow the one yielded."""
+    for repeats, group in itertools.groupby(
+        zip(plan.steps, items, strict=True), lambda pair: pair[0].repeats
+    ):
         body = list(group)
         varying = [] if repeats is None else size_table.depending_on(plan.sizes, str(STEP))
         for number in range(1 if repeats is None else sizes[repeats]):
             size_table.update(sizes, varying, {str(STEP): number})
-            yield from (step for step in body if sizes[step.tasks] > 0)
+            yield from [item for step, item in body if sizes[step.tasks] > 0]
 
 
 def _nothing(operands: tuple[Any, ...]) -> None:

@@ -27,28 +27,31 @@ _METH_FASTCALL = 0x80
 _NEW_FROM_DESCR = 94  # in the table of NumPy's C interface
 
 
+@functools.lru_cache(1024)
+def _shares(threads: int, tasks: int, work: int) -> tuple[int, int]:
+    """The threads for a launch, and the chunks that they take its tasks in."""
+    count = min(threads, tasks, work // _WORK_FOR_A_THREAD) or 1
+    return count, min(tasks, count * min(work // (count * _WORK_FOR_A_CHUNK) + 1, 64))
+
+
 class CpuRunner:
     def __init__(
         self, threads: ThreadPool, pool: Pool, module: Image, constants: np.ndarray, schedule: Schedule
     ) -> None:
-        words, most_threads = [threads.address], 1
-        for launch in schedule.launches:
-            count = min(schedule.threads, launch.tasks, launch.work // _WORK_FOR_A_THREAD) or 1
-            chunks = min(launch.tasks, count * min(launch.work // (count * _WORK_FOR_A_CHUNK) + 1, 64))
-            parameters = [*(word for buffer in launch.buffers for word in buffer), *launch.sizes]
-            words += [
-                module.entries[launch.kernel],
-                launch.tasks,
-                count,
-                chunks,
-                5 + len(parameters),
-                *parameters,
-            ]
-            most_threads = max(most_threads, count)
+        words, most_threads, total_work = [threads.address], 1, 0
+        for kernel, tasks, _, work, buffers, sizes, *_ in schedule.launches:
+            count, chunks = _shares(schedule.threads, tasks, work)
+            words += (module.entries[kernel], tasks, count, chunks, 5 + 2 * len(buffers) + len(sizes))
+            for buffer in buffers:
+                words += buffer
+            words += sizes
+            total_work += work
+            if count > most_threads:
+                most_threads = count
         threads.grow(most_threads)
         self._table = np.array(words + [0] * 5, np.int64)  # a launch of zeros ends it
         self._address = self._table.ctypes.data
-        self._is_brief = sum(launch.work for launch in schedule.launches) < _WORK_WORTH_THE_GIL
+        self._is_brief = total_work < _WORK_WORTH_THE_GIL
         self._run = threads.run_holding_gil if self._is_brief else threads.run
         self._threads, self._pool, self._module, self._constants = threads, pool, module, constants
         # An arena of empty temporaries is only its padding.
