@@ -1,11 +1,15 @@
 """Weights of four bits."""
 
+import ml_dtypes
 import numpy as np
+import pytest
 from harness import Case, check, each, floats, integers, refused
+from onnx_files import assert_as_onnxruntime, file
 
 import kernlet as kl
 from kernlet.api.configure import _graph
 from kernlet.compiler import planner
+from kernlet.formats.onnx import read
 
 PACKED, SCALES = integers(19, 3, 8, dtype="uint8"), floats(19, 3) / 8
 ZEROS, BIAS = integers(19, 3, dtype="uint8", high=15), floats(19)
@@ -61,3 +65,47 @@ def test_weights_stay_packed():
 def test_refusals():
     refused(kl.linear_4bit, floats(2, 32), PACKED, SCALES, match="32 inputs for 3 blocks of 16")
     refused(kl.linear_4bit, floats(2, 48), PACKED, SCALES[:, :2], match="scales of shape")
+
+
+def test_dequantizing():
+    np.testing.assert_array_equal(kl.dequantize_4bit(PACKED, SCALES, ZEROS), unpacked(PACKED, SCALES, ZEROS))
+
+
+NODES = {
+    "MatMulNBits": "y = com.microsoft.MatMulNBits<K=45,N=19,block_size=16>(x, packed, scales, pairs)",
+    "MatMul": "w = DequantizeLinear<axis=0, block_size=16>(columns, across) y = MatMul(x, w)",
+    "Gemm": "w = DequantizeLinear<block_size=16>(rows,scales,zeros) y = Gemm<transB=1,alpha=2.0>(x,w,bias)",
+    "Gather": "w = DequantizeLinear<block_size=16>(rows, scales, zeros) y = Gather(w, ids)",
+    "GatherBlockQuantized": "y = com.microsoft.GatherBlockQuantized<block_size=16>(rows, ids, scales, zeros)",
+    "a table of bytes": "y = com.microsoft.GatherBlockQuantized<block_size=16>(table, ids, scales, pairs)",
+    "one scale for each row": "w = DequantizeLinear<axis=0>(rows, bias) y = Gather(w, ids)",
+}
+
+
+def onnx_file(nodes):
+    return file(
+        f"(float[N, 45] x, int64[2, 3] ids) => (y) {{ {nodes} }}",
+        21,
+        packed=PACKED,
+        table=PACKED.reshape(19, 24),
+        scales=SCALES,
+        across=SCALES.T,
+        bias=BIAS,
+        pairs=integers(19, 2, dtype="uint8"),
+        zeros=ZEROS.astype(ml_dtypes.uint4),
+        rows=integers(19, 45, low=0, high=15).astype(ml_dtypes.uint4),
+        columns=integers(45, 19, low=-8, high=7).astype(ml_dtypes.int4),
+    )
+
+
+@pytest.mark.parametrize("name", NODES)
+def test_as_onnxruntime(name):
+    model, ids = onnx_file(NODES[name]), integers(2, 3, dtype="int64", low=-19, high=18)
+    assert_as_onnxruntime(model, "cpu", [floats(1, 45), ids], [floats(9, 45), ids])
+    if name != "one scale for each row":
+        assert planner.plan(read(model), kl.device("cpu")).constants.nbytes < 19 * 45 * 1.5
+
+
+def test_other_uses_of_the_onnx_types_are_refused():
+    with pytest.raises(kl.UnsupportedError, match="int4"):
+        kl.load(onnx_file("y = QuantizeLinear<block_size=16>(x, scales, zeros)"))

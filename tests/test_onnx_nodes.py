@@ -26,6 +26,7 @@ PASSING = """
     resize_tf_crop_and_resize reversesequence_batch rms_normalization_2d_axis0 rotary_embedding
     scatter_elements_with_reduction_max shape_clip_start slice_neg_steps split_1d_uneven_split_opset18
     top_k_smallest tril_neg upsample_nearest batchnorm_example_training_mode compress_1 loop11 scan9_sum
+    col2im_dilations deform_conv_with_mask_bias det_nd dft_irfft melweightmatrix roialign_mode_max stft
     bitcast_float32_to_int32 cumprod_1d_reverse_exclusive
     nonmaxsuppression_two_batches scatternd_mean_integer tensorscatter_circular unique_not_sorted_without_axis
 """

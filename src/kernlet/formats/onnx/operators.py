@@ -10,7 +10,19 @@ from typing import Any
 
 from kernlet.core import sizes
 from kernlet.formats.onnx import arithmetic as maths
-from kernlet.formats.onnx import control, draws, fused, layers, movement, quantized, recurrent, selection
+from kernlet.formats.onnx import (
+    control,
+    draws,
+    four_bits,
+    fused,
+    layers,
+    movement,
+    quantized,
+    recurrent,
+    regions,
+    selection,
+    signals,
+)
 from kernlet.formats.onnx.movement import listed
 from kernlet.formats.onnx.tensors import Tensors
 from kernlet.graph import primitives as p
@@ -25,11 +37,11 @@ from kernlet.ops import (
     normalization,
     padding,
     pooling,
-    products,
     reductions,
     shapes,
     transcendental,
 )
+from kernlet.ops.determinant import det
 from kernlet.ops.einsum import einsum
 from kernlet.ops.recurrent import reverse_sequence
 from kernlet.ops.selection import compress
@@ -129,9 +141,10 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "BatchNormalization": layers.batch_norm,
     "Conv": layers.conv,
     "ConvTranspose": layers.conv_transpose,
+    "Det": det,
     "Dropout": draws.dropout,
     "Einsum": lambda *inputs, equation: p.cast(einsum(equation, *inputs), inputs[0].dtype),
-    "Gemm": maths.gemm,
+    "Gemm": four_bits.gemm,
     "GlobalAveragePool": pooling.global_avg_pool,
     "GlobalLpPool": lambda x, p: pooling.global_lp_pool(x, p),
     "GlobalMaxPool": pooling.global_max_pool,
@@ -146,13 +159,21 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "LpPool": layers.lp_pool,
     "LRN": normalization.lrn,
     "LSTM": recurrent.lstm,
-    "MatMul": products.matmul,
+    "MatMul": four_bits.matmul,
     "MaxPool": layers.max_pool,
     "MaxUnpool": layers.max_unpool,
     "Resize": layers.resize,
     "RNN": recurrent.rnn,
     "Softmax": maths.over_axis(normalization.softmax),
     "Upsample": layers.upsample,
+    # Patches and signals
+    "Col2Im": regions.col2im,
+    "DeformConv": regions.deform_conv,
+    "DFT": signals.dft,
+    "MaxRoiPool": regions.max_roi_pool,
+    "MelWeightMatrix": signals.mel_weight_matrix,
+    "RoiAlign": regions.roi_align,
+    "STFT": signals.stft,
     # Making and moving
     "Concat": lambda *parts, axis: shapes.concat(parts, axis),
     "Constant": movement.constant,
@@ -161,7 +182,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Expand": movement.expand,
     "EyeLike": movement.eye_like,
     "Flatten": movement.flatten,
-    "Gather": indexing.take,
+    "Gather": four_bits.gather,
     "GatherElements": movement.gather_elements,
     "GatherND": indexing.gather_nd,
     "Identity": lambda x: x,
@@ -214,7 +235,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "SplitToSequence": movement.split_to_sequence,
     # Quantization
     "ConvInteger": quantized.conv_integer,
-    "DequantizeLinear": quantized.dequantize,
+    "DequantizeLinear": four_bits.dequantize,
     "DynamicQuantizeLinear": casts.dynamic_quantize,
     "MatMulInteger": quantized.matmul_integer,
     "QLinearConv": quantized.conv,
@@ -242,10 +263,12 @@ MICROSOFT_OPERATORS: dict[str, Callable[..., Any]] = {
     "SkipLayerNormalization": fused.skip_layer_norm,
     "SkipSimplifiedLayerNormalization": fused.skip_rms_norm,
     # Quantized
-    "DequantizeLinear": quantized.dequantize,
+    "DequantizeLinear": four_bits.dequantize,
     "DynamicQuantizeLSTM": recurrent.dynamic_quantize_lstm,
     "DynamicQuantizeMatMul": quantized.dynamic_matmul,
     "MatMulIntegerToFloat": quantized.matmul_to_float,
+    "GatherBlockQuantized": four_bits.gather_block_quantized,
+    "MatMulNBits": four_bits.matmul_n_bits,
     "QGemm": quantized.gemm,
     "QLinearAdd": quantized.binary(arithmetic.add),
     "QLinearAveragePool": quantized.pool(layers.average_pool),

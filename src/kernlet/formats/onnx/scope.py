@@ -24,6 +24,7 @@ from kernlet.graph.value import Value
 Attributes: TypeAlias = Mapping[str, AttributeProto]
 
 _MOST_NESTING = 48
+_READ_FOUR_BITS = ("DequantizeLinear", "GatherBlockQuantized")
 _WRITTEN_WITHOUT_A_DOMAIN = (
     "LayerNormalization",
     "SimplifiedLayerNormalization",
@@ -189,6 +190,8 @@ class Scope(reading.Walk):
         def checked(*inputs: Any) -> Any:
             while inputs and inputs[-1] is None:
                 inputs = inputs[:-1]
+            if operator not in _READ_FOUR_BITS and any(map(tensors.has_four_bits, inputs)):
+                raise UnsupportedError("the types int4 and uint4")
             if schema is not None:
                 binding.check_inputs(inputs, schema)
             results = convert(*inputs)

@@ -18,6 +18,7 @@ from kernlet.graph.value import Value
 TYPE_NAMES = {dtype: name for name, dtype in dt.BY_NAME.items()} | {dt.float32: "float", dt.float64: "double"}
 TYPE_CODES = {dtype: TensorProto.DataType.Value(name.upper()) for dtype, name in TYPE_NAMES.items()}
 _TYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
+_FOUR_BITS: dict[int, type] = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}
 
 
 class Tensors(tuple[Value, ...]):
@@ -34,7 +35,23 @@ def element_type(code: int) -> dt.DType:
 
 
 def constant(tensor: TensorProto | SparseTensorProto, files: ExternalFiles) -> Value:
-    return p.constant(_scattered(tensor, files) if hasattr(tensor, "indices") else _array(tensor, files))
+    if hasattr(tensor, "indices"):
+        return p.constant(_scattered(tensor, files))
+    return _widened(tensor, files) if tensor.data_type in _FOUR_BITS else p.constant(_array(tensor, files))
+
+
+def has_four_bits(x: Any) -> bool:
+    """Whether it is a stored tensor of four-bit integers. Its Value has a byte for each."""
+    return isinstance(x, Value) and "four bits" in x.attrs
+
+
+def _widened(tensor: Any, files: ExternalFiles) -> Value:
+    shape, pairs = _shape(tensor.dims), TensorProto()
+    pairs.CopyFrom(tensor)
+    pairs.data_type, pairs.dims[:] = TensorProto.UINT8, [(math.prod(shape) + 1) // 2]
+    octets = _array(pairs, files).view(_FOUR_BITS[tensor.data_type])
+    x = p.constant(np.stack([octets << 4 >> 4, octets >> 4], 1).ravel()[: math.prod(shape)].reshape(shape))
+    return Value(x.op, (), x.shape, x.dtype, {**x.attrs, "four bits": True})
 
 
 def _shape(dims: Any) -> tuple[int, ...]:
