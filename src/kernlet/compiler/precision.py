@@ -98,6 +98,22 @@ def _gains(node: Value, target: Target, half: dt.DType) -> bool:
     return winograd.choose_patch(node, target, dense_words(half, half, target).depth) is None
 
 
+def _cut_off(order: list[Value], ownership: Ownership) -> set[Value]:
+    """Ends of epilogues whose one reader is the kernel of a later contraction, or a reduction."""
+    anchors: dict[Value, Value] = {}
+    cut = set()
+    for value in order:
+        anchored = [x for x in value.inputs if x in anchors and x not in ownership.shared]
+        if value.op == "contract":
+            anchors[value] = value
+        elif anchored and value.op in ("map", "reshape", "transpose"):
+            anchors[value] = anchors[anchored[-1]]
+            cut.update(x for x in anchored if anchors[x] is not anchors[value])
+        elif value.op == "reduce":
+            cut.update(x for x in anchored if ownership.uses[x] == 1)
+    return {Viewed.of(x).source for x in cut}
+
+
 def _worth_halving(graph: Graph, target: Target, half: dt.DType) -> set[Value]:
     """Tensors between contractions that all of their readers should take in half precision.
 
@@ -113,9 +129,10 @@ def _worth_halving(graph: Graph, target: Target, half: dt.DType) -> set[Value]:
     sides = 2 if target.work_groups else 1  # a CPU packs the second operand anyway
     operands = {Viewed.of(x).source for node in halved for x in node.inputs[:sides]}
     sliding = ("window", "contract") if target.work_groups else ("window",)
-    written = Ownership(order, outputs, ()).shared | {
-        Viewed.of(value.inputs[0]).source for value in order if value.op in sliding
-    }
+    ownership = Ownership(order, outputs, ())
+    written = ownership.shared | {Viewed.of(value.inputs[0]).source for value in order if value.op in sliding}
+    if target.work_groups:
+        written |= _cut_off(order, ownership)
     cached = 0 if target.work_groups else target.l2_bytes // 4
     large = {value for value in written if sizes.guess(sizes.product(value.shape)) * 4 > cached}
     between = after.intersection(in_order(halved)) - {Viewed.of(output).source for output in outputs}

@@ -45,6 +45,12 @@ def _cheaper(node: Value) -> Value | None:
         magnitude = np.abs(fold.unrepeated(divisor))
         if ((magnitude > 1e-30) & (magnitude < 1e30)).all():
             return node.inputs[0] * (1.0 / node.inputs[1])
+    if (
+        _function(node) == "divide"
+        and _function(root := node.inputs[1]) == "sqrt"
+        and root.shape != node.shape
+    ):
+        return node.inputs[0] * (1.0 / root)  # as exporters spell layer normalisation
     if _function(node) == "erf":
         return p.apply("rough_erf", node.inputs[0])
     if _function(node) == "add" and _function(node.inputs[0]) == "exp" and _is_one(node.inputs[1]):

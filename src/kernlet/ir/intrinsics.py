@@ -104,6 +104,17 @@ def is_nan(x: Instr) -> Instr:
     return (x.bitcast(integer) & integer.highest) > infinity
 
 
+def extreme_or_nan(op: str, a: Instr, other: Instr) -> Instr | None:
+    """The min or max of float32, NaN if either is, and either zero for both. None unless that is native."""
+    return _native(f"{op}_or_nan", dt.float32, *a.builder.unify(a, other)) if a.dtype is dt.float32 else None
+
+
+def rough_quotient(a: Instr, divisor: Instr) -> Instr:
+    """Of float32, within two ulps, for a divisor that is normal and has a normal reciprocal."""
+    native = _native("rough_quotient", dt.float32, a, divisor)
+    return a / divisor if native is None else native
+
+
 def round_to_int(x: Instr) -> Instr:
     """The nearest int32, ties to even, of a float32 that is in range."""
     native = _native("round_to_int", dt.int32, x)

@@ -9,6 +9,7 @@ import numpy as np
 
 from kernlet.core import dtypes as dt
 from kernlet.ir import series
+from kernlet.ir.intrinsics import rough_quotient
 from kernlet.ir.math import horner
 from kernlet.ir.nodes import Instr
 
@@ -49,4 +50,4 @@ def _erf_quotient() -> tuple[list[float], list[float]]:
 def erf(x: Instr) -> Instr:
     x = x.builder.clamp(x, -_ERF_REACH, _ERF_REACH)
     above, below = (horner(x * x, coefficients) for coefficients in _erf_quotient())
-    return x * above / below
+    return rough_quotient(x * above, below)

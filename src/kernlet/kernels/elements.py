@@ -121,9 +121,16 @@ def _abs(x: Instr) -> Instr:
 
 def extreme(op: str, a: Instr, other: Instr) -> Instr:
     """The min or max, or NaN if either is."""
+    if (native := intrinsics.extreme_or_nan(op, a, other)) is not None:
+        return native
     b = a.builder
     result = b.binary(op, a, other)
     return b.select(intrinsics.is_nan(a), a, result) if a.dtype.is_float else result
+
+
+def _bounded(op: str, x: Instr, bound: Instr) -> Instr:
+    native = intrinsics.extreme_or_nan(op, x, bound)
+    return x.builder.binary(op, bound, x) if native is None else native
 
 
 def _shift(op: str, x: Instr, count: Instr) -> Instr:
@@ -161,8 +168,8 @@ _FUNCTIONS: dict[str, Callable[..., Instr]] = {
     "abs": _abs,
     "minimum": lambda a, b: extreme("min", a, b),
     "maximum": lambda a, b: extreme("max", a, b),
-    "at_least": lambda x, low: x.builder.max(low, x),
-    "at_most": lambda x, high: x.builder.min(high, x),
+    "at_least": lambda x, low: _bounded("max", x, low),
+    "at_most": lambda x, high: _bounded("min", x, high),
     "add_saturating": intrinsics.add_saturating,
     "subtract_saturating": intrinsics.subtract_saturating,
     "less": lambda a, b: a < b,

@@ -29,6 +29,7 @@ _BASE_INTRINSICS = {
     "is_nan": "{0} != {0}",
     "shift_pair": "shift_pair({0}, {1}, {2})",
     "positive_power": "positive_power({0}, {1})",
+    "rough_quotient": "__fdividef({0}, {1})",
     "exchange": "__shfl_xor_sync(~0u, {0}, {1})",
 }
 _ROUNDING = """\
@@ -40,6 +41,9 @@ _ROUNDING_PAIRS = """\
 uint round_to_{name}(float low, float high) {{
 uint bits; asm("cvt.rn.{kind}x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low)); return bits;
 }}
+"""
+_EXTREME = """\
+float {op}_or_nan(float a, float b) {{ asm("{op}.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }}
 """
 _MATRIX = """\
 uint4 {name}({total} c0, {total} c1, {total} c2, {total} c3,
@@ -87,6 +91,9 @@ def features(capability: int, use_extensions: bool = True) -> Features:
             name, (total, held) = f"warp_matrix_{types}", ("float", "f") if "f32" in form else ("int", "r")
             prelude += _MATRIX.format(name=name, form=f"m16n8{form}", total=total, held=held)
             intrinsics[name] = name
+        for op in ("min", "max"):
+            prelude += _EXTREME.format(op=op)
+            intrinsics[f"{op}_or_nan"] = f"{op}_or_nan({{0}}, {{1}})"
         prelude += _COPIES
         intrinsics["copy"] = "copy({0}, {1}, {2})"
     functions, templates = ptx.selections() if capability >= 90 else ("", {})

@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 
 from kernlet.core import dtypes as dt
+from kernlet.core import sizes
 from kernlet.ir.builder import Builder
 from kernlet.ir.nodes import Instr, Kernel
 from kernlet.ir.rewrites.replay import LOADS, ORDERED, STORES, walk
 from kernlet.ir.target import Target
 
-_GROUP_REGISTERS = 65536
+_UNIT_REGISTERS = 65536
+_FEW_WORDS = 8
 
 
 def _must_wait(statement: Instr) -> bool:
@@ -25,11 +27,13 @@ def _is_access(instr: Instr) -> bool:
 def with_wait(kernel: Kernel, target: Target) -> Kernel:
     """Puts `await_earlier` before the first use of memory that changes, and work that needs none before it.
 
-    That work is arithmetic up to the next loop or barrier, and as many loads of constants as registers hold.
+    That work is arithmetic up to the next loop or barrier, and as many loads of constants as the registers
+    hold with all groups running at once.
     """
     body = kernel.body
     first = next((n for n, statement in enumerate(body) if _must_wait(statement)), len(body))
-    room = min(target.registers, _GROUP_REGISTERS // kernel.group_size) * 5 // 8
+    groups = max(sizes.guess(sizes.ceil_div(kernel.tasks, target.compute_units)), 1)
+    room = max(min(target.registers, _UNIT_REGISTERS // (groups * kernel.group_size)) * 5 // 8, _FEW_WORDS)
     late: set[Instr] = set()
     movable: list[Instr] = []
     early: set[Instr] = set()

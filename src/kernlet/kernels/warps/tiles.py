@@ -114,14 +114,15 @@ def _staged(problem: Problem) -> Iterator[Tile]:
         (2, 4, 8), (2, 4), shapes, slabs
     ):
         count = -(-problem.steps // (team_size * steps))
-        if team_size * steps <= problem.steps and 4 <= down * across * team_size <= 8:
+        gathers_few = problem.input_loads == 1 or pixels * steps <= 4 * across
+        if team_size * steps <= problem.steps and 4 <= down * across * team_size <= 8 and gathers_few:
             for stages in sorted({min(most, count + (count > 1)) for most in (2, 3, 4)}):
                 yield Tile(pixels, filters, down, across, team_size, steps, stages)
 
 
 def _registers(problem: Problem, tile: Tile) -> int:
     sums, operands = 4 * tile.pixels * tile.filters, 4 * tile.pixels + 8 * tile.filters
-    source = 16 * tile.pixels + 24 if problem.neighbours else 0
+    source = 16 * tile.pixels + 56 * tile.steps if problem.neighbours else 0
     return 16 + sums + source + (operands + 16 if tile.stages else operands * tile.steps * 3 // 4)
 
 
