@@ -48,6 +48,14 @@ def test_sums_in_16_bits_do_not_overflow(value):
 
 
 @KINDS
+def test_depthwise_filters_past_int8(kind):
+    w, x = integers(100, 1, 3, 3, low=-128, high=0), integers(2, 5, 9, 100, dtype="uint8")
+    w[70, 0, 1], w[99, 0, 2, 2] = -255, -129
+    program = configured(kind, lambda x: layer(x, w, 255, groups=100), x.shape)
+    np.testing.assert_array_equal(first(program(x)), correlate(first(x) - 3.0, w, groups=100))
+
+
+@KINDS
 @pytest.mark.parametrize(
     ("taps", "stride", "padding", "width"),
     [(3, 1, (1, 1), 7), (3, 2, (0, 1), 14), (5, 1, (2, 2), "w"), (4, 3, (3, 0), "w"), (3, 2, "same", "w")],

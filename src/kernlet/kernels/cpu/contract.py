@@ -6,6 +6,7 @@ from typing import Any
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
+from kernlet.graph import fold
 from kernlet.graph.value import Value
 from kernlet.ir.target import Target
 from kernlet.kernels import normalize
@@ -17,7 +18,7 @@ from kernlet.kernels.terms import Contraction, Job
 def pack_weights(node: Value, target: Target) -> tuple[Value, Any]:
     """The weights of a contract node in the order that its kernel reads them, and its `Contraction.tile`."""
     if node.attrs["depthwise"]:
-        return depthwise.pack_weights(node, target), None
+        return depthwise.pack_weights(node, target)
     if (patch := winograd.choose_patch(node, target)) is not None:
         return winograd.pack_weights(node, patch, target), patch
     return dense.pack_weights(node, target)
@@ -25,10 +26,11 @@ def pack_weights(node: Value, target: Target) -> tuple[Value, Any]:
 
 def prefers_bytes(node: Value, target: Target) -> bool:
     """Whether a contraction of widened bytes with int16 weights should take the bytes as they are."""
-    if node.attrs["depthwise"] or not {"pair_sums", "dot_uint8_int8", "dot_int8_int8"} & target.intrinsics:
-        return False
-    outrun = "pair_sums" in target.intrinsics and winograd.choose_patch(node, target) is not None
-    return not outrun and dense.gains_from_bytes(node, target)
+    has_dot = not target.intrinsics.isdisjoint(["dot_uint8_int8", "dot_int8_int8"])
+    if node.attrs["depthwise"]:
+        return has_dot and fold.known_numbers(node.inputs[1]) is not None
+    has_pairs = "pair_sums" in target.intrinsics and winograd.choose_patch(node, target) is None
+    return (has_dot or has_pairs) and dense.gains_from_bytes(node, target)
 
 
 def _is_winograd(spec: Contraction) -> bool:

@@ -18,12 +18,14 @@ from dataclasses import replace
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.sizes import THREADS, Size
+from kernlet.graph import fold
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 from kernlet.ir.intrinsics import narrow_saturating, settled
 from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.target import Target
 from kernlet.kernels import terms
+from kernlet.kernels.cpu import excess
 from kernlet.kernels.cpu.band import thread_scratch
 from kernlet.kernels.cpu.dense import Dense, fewest_shares, store_tile
 from kernlet.kernels.cpu.tiles import Turn, bias_at, choose_tile, for_blocks, lanes_of, widened, without_bias
@@ -45,16 +47,20 @@ def _group(word_taps: int) -> int:
     return min(word_taps, 2)
 
 
-def pack_weights(node: Value, target: Target) -> Value:
+def pack_weights(node: Value, target: Target) -> tuple[Value, excess.Layers | None]:
     """To [..., rows, a window's first column in its group, words of a row, channels, elements of a word]."""
     x, w = node.inputs[:2]
+    layers = None
+    if x.dtype.size < w.dtype.size and (numbers := fold.known_numbers(w)) is not None:
+        filters, layers = excess.in_layers(numbers)
+        w = p.constant(filters)
     words = Words.on(target, x.dtype, w.dtype)
     taps, zero = _word_taps(words, node.attrs["dilations"]), p.literal(0, w.dtype)
     w, group = p.reshape(w, (*w.shape[:-3], 1, w.shape[-3], w.shape[-1])), _group(taps)
     shifted = [p.pad(w, [*[(0, 0)] * (w.rank - 2), (i, group - 1 - i), (0, 0)], zero) for i in range(group)]
     w = split_axis(p.concat(shifted, w.rank - 3), -2, taps)
     padding = [(0, words.depth - taps), (0, _padded(w.shape[-1]) - w.shape[-1])]
-    return permute_last(p.pad(w, [(0, 0)] * (w.rank - 2) + padding, zero), (1, 0))
+    return permute_last(p.pad(w, [(0, 0)] * (w.rank - 2) + padding, zero), (1, 0)), layers
 
 
 def _padded(channels: Size) -> Size:
@@ -286,13 +292,14 @@ class _Nest:
         lanes, weights = vectors * self.lanes, b.buffer_of(spec.weights.attr, spec.weights.dtype)
         taps_start = Point(b, self.image).position(spec.weights.view) + channel * words.depth
         at_once, stride = self._columns_at_once(vectors), spec.strides[1]
+        layers = spec.tile.needed(b, channel, channel + count) if spec.tile else 1
         with b.loop(0, self.width, at_once) as first:
             bias = bias_at(b, self.bias, channel, count)
             initial = widened(b.const(0, words.sum_type) if bias is None else bias, lanes)
             totals = [self._variables(initial) for _ in range(at_once)]
             word_step = self._word_of(0, 1) - self._word_of(0, 0)
 
-            def add_taps(tap_row: Operand, tap_words: Sequence[Operand]) -> None:
+            def add_taps(layer: Instr, tap_row: Operand, tap_words: Sequence[Operand]) -> None:
                 line = first_line + b.value(tap_row) * spec.dilations[0]
                 origin = first * stride // self.group
 
@@ -302,7 +309,7 @@ class _Nest:
 
                 @functools.cache
                 def taps(shift: Size, word: Instr) -> list[Instr]:
-                    number = (b.value(tap_row) * self.group + shift) * self.row_words + word
+                    number = ((layer * spec.taps[0] + tap_row) * self.group + shift) * self.row_words + word
                     at = taps_start + number * (_padded(self.channels) * words.depth)
                     return self._registers(b.load(weights, at, lanes, dtype=words.dtype))
 
@@ -315,15 +322,16 @@ class _Nest:
 
             # Taps that share words come together, so that fewer words wait in registers.
             in_turn = sorted(range(self.row_words), key=lambda word: word * self.word_taps % stride)
-            if spec.taps[0] * self.row_words <= _MOST_UNROLLED_TAPS:
-                for tap_row in range(spec.taps[0]):
-                    add_taps(tap_row, in_turn)
-            elif self.row_words <= _MOST_UNROLLED_TAPS:
-                with b.loop(0, spec.taps[0]) as tap:
-                    add_taps(tap, in_turn)
-            else:
-                with b.loop(0, spec.taps[0]) as tap, b.loop(0, self.row_words) as word:
-                    add_taps(tap, [word])
+            with b.loop(0, layers) as layer:
+                if spec.taps[0] * self.row_words <= _MOST_UNROLLED_TAPS:
+                    for tap_row in range(spec.taps[0]):
+                        add_taps(layer, tap_row, in_turn)
+                elif self.row_words <= _MOST_UNROLLED_TAPS:
+                    with b.loop(0, spec.taps[0]) as tap:
+                        add_taps(layer, tap, in_turn)
+                else:
+                    with b.loop(0, spec.taps[0]) as tap, b.loop(0, self.row_words) as word:
+                        add_taps(layer, tap, [word])
             row = self.first_row + first_line // spec.strides[0]
             rest = self.width % at_once
             inside = (rest or at_once) if isinstance(rest, int) else 1

@@ -7,6 +7,7 @@ weights lists it as a few further steps, so the sums stay exact.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from kernlet.kernels.terms import Storage
 # on two Zen 3 cores makes 400 and 480 GOP/s that way, and 312 with 16-bit factors.
 _WORD_TIMES = {0: 1.0, 1: 1.2, 2: 1.0}
 _WIDENED_TIME = 1.54
-_ZERO_POINT_TIME = 1.25  # of bytes, if the inputs must be summed for the weights' zero point
+_INPUT_SUM_TIME = 3.0  # for each result, to correct for the weights' zero point with the sum of the inputs
 _STEP_TIME = 2.0  # a further step shares no load with its neighbours
 _SAMPLED_WORDS = 1 << 10
 
@@ -42,6 +43,30 @@ class Excess(NamedTuple):
         with b.loop(first, last, 2 + lanes) as at:
             run, word = (b.load(steps, at + i).cast(b.target.index) for i in (0, 1))
             yield run, word, b.load(steps, at + 2, lanes)
+
+
+class Layers(NamedTuple):
+    """Depthwise filters as a sum of several of int8. Few channels need more than the first."""
+
+    layers: int
+    large_before: Storage  # for each channel, how many of the earlier ones do
+
+    def needed(self, b: Emitter, start: Instr, stop: Instr) -> Instr:
+        counts = b.buffer_of(self.large_before, dt.int32)
+        return b.select(b.load(counts, stop) > b.load(counts, start), b.value(self.layers), 1)
+
+
+def _table(numbers: np.ndarray) -> Storage:
+    return Storage(CONSTANTS, numbers.size * 4, np.ascontiguousarray(numbers, np.int32))
+
+
+def in_layers(filters: np.ndarray) -> tuple[np.ndarray, Layers]:
+    """Of [..., rows, columns, 1, channels]. The rows of each layer follow those of the one before."""
+    layers = [_tame(filters, 0)]
+    is_large = (filters != layers[0]).reshape(-1, filters.shape[-1]).any(0)
+    while (filters := filters - layers[-1]).any():
+        layers.append(_tame(filters, 0))
+    return np.concatenate(layers, -4).astype(np.int8), Layers(len(layers), _table(np.cumsum([0, *is_large])))
 
 
 def _tame(panels: np.ndarray, summed: int) -> np.ndarray:
@@ -73,7 +98,8 @@ def _times(panels: np.ndarray, target: Target) -> dict[int, float]:
 
 
 def pays(panels: np.ndarray, target: Target) -> bool:
-    otherwise = _WIDENED_TIME if "pair_sums" in target.intrinsics else _ZERO_POINT_TIME
+    with_input_sums = 1.2 + _INPUT_SUM_TIME / math.prod(panels.shape[-4:-2])
+    otherwise = _WIDENED_TIME if "pair_sums" in target.intrinsics else with_input_sums
     return min(_times(panels, target).values()) < otherwise
 
 
@@ -95,7 +121,4 @@ def split(panels: np.ndarray, target: Target) -> tuple[np.ndarray, Excess]:
     table = np.concatenate(rows)
     table = table[np.argsort(table[:, 0], kind="stable")]
     starts = np.searchsorted(table[:, 0], np.arange(len(panels) + 1)) * (table.shape[1] - 1)
-    arrays = (np.ascontiguousarray(array, np.int32) for array in (starts, table[:, 1:]))
-    return tame.astype(np.int8), Excess(
-        summed, *(Storage(CONSTANTS, array.nbytes, array) for array in arrays)
-    )
+    return tame.astype(np.int8), Excess(summed, _table(starts), _table(table[:, 1:]))
