@@ -28,7 +28,7 @@ def parts_of(concat: Value) -> Iterator[tuple[Value, Size]]:
 class Ownership:
     def __init__(self, order: Sequence[Value], outputs: Collection[Value], leaves: Collection[Value]) -> None:
         self.shared: set[Value] = set()  # needed by several kernels, so written to memory
-        self.uses: Counter[Value] = Counter()
+        self.uses = Counter(source for value in order if value not in leaves for source in value.inputs)
         self.feeds_reduction: set[Value] = set()  # within its own kernel
         self.feeds_window: set[Value] = set()
         self.concat_of: dict[Value, tuple[Value, Size]] = {}  # where it can be written in the first place
@@ -37,16 +37,22 @@ class Ownership:
         for value in reversed(order):
             if value in outputs:
                 kernels[value].add(value)
-            if len(kernels[value]) > 1 and (value in outputs or not (value.op in VIEWS or widens(value))):
+            if len(kernels[value]) > 1 and (value in outputs or self._is_written(value)):
                 self.shared.add(value)
                 kernels[value] = {value}
                 self.feeds_reduction.discard(value)
                 self.feeds_window.discard(value)
             for position, source in enumerate(() if value in leaves else value.inputs):
-                self.uses[source] += 1
                 kernels[source] |= kernels[value] if value.op in _PASSES_THROUGH else {(value, position)}
                 for op, feeding in (("reduce", self.feeds_reduction), ("window", self.feeds_window)):
                     if value.op == op or (value.op in _PASSES_THROUGH and value in feeding):
                         feeding.add(source)
             if value.op == "concat" and value not in leaves:
                 self.concat_of.update({part: (value, start) for part, start in parts_of(value)})
+
+    def _is_written(self, value: Value) -> bool:
+        """If several kernels need it. A result that is only rearranged is written in the new order at once."""
+        source = value
+        while source.op in ("reshape", "transpose") and self.uses[source.inputs[0]] == 1:
+            source = source.inputs[0]
+        return source.op == "packed_contract" or not (value.op in VIEWS or widens(value))

@@ -24,6 +24,7 @@ from kernlet.kernels.cpu.excess import Excess
 from kernlet.kernels.cpu.sweep import first_lanes
 from kernlet.kernels.cpu.tiles import (
     Multiplier,
+    Prefetch,
     Turn,
     bias_at,
     choose_tile,
@@ -38,6 +39,9 @@ from kernlet.kernels.terms import Contraction, Job, Term
 from kernlet.kernels.words import Words
 
 _TASKS_PER_THREAD = 4
+_FEWEST_TILES = (
+    16  # in a band, times the threads: few threads gain less from balance than from reusing weights
+)
 _FEW_PIXELS = 4
 
 
@@ -137,13 +141,19 @@ class Dense:
             self._panels + channel // self.lanes * multiplier.panel_elements,
             -(-count // self.lanes),
         )
-        ahead = None
+        ahead = []
         if (
             turn
             and sizes.guess(turn.expected_total) > 1
-            and sizes.guess(self.weight_bytes) > b.target.l2_bytes // 4
+            and sizes.guess(self.weight_bytes) > b.target.l1_bytes
         ):
-            ahead = multiplier.prefetch_plan(panel + vectors * multiplier.panel_elements, vectors, turn)
+            ahead.append(multiplier.prefetch_plan(panel + vectors * multiplier.panel_elements, vectors, turn))
+        if self.reads_in_place and self.spec.is_pointwise and len(places) > 1:
+            # Another core may have written the next pixels, and they are too short for the hardware to follow.
+            step = len(places) * self.words.depth
+            ahead.append(
+                Prefetch(self._band.buffer, starts[-1] + self._band.column_stride, b.value(step), step)
+            )
         return [
             total[:count]
             for total in multiplier.tile(
@@ -219,7 +229,9 @@ def _build(job: Job, target: Target, expected_pixels: Size) -> Built:
         dense.pixel_bytes * tile.pixels,
         dense.weight_bytes,
         blocks,
-        sizes.ceil_div(dense.width * 2, tile.pixels) if overlaps else 2,
+        sizes.maximum(
+            sizes.ceil_div(dense.width * 2, tile.pixels) if overlaps else 2, _FEWEST_TILES // THREADS
+        ),
         not dense.reads_in_place,
         target,
     )

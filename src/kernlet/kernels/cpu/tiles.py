@@ -39,6 +39,7 @@ class Turn(NamedTuple):
 
 
 class Prefetch(NamedTuple):
+    buffer: Buffer
     start: Instr
     advance: Instr  # for each word
     expected_advance: int
@@ -167,7 +168,7 @@ class Multiplier(NamedTuple):
         starts: Sequence[Instr],
         panel: Instr,
         vectors: int,
-        ahead: Prefetch | None = None,
+        ahead: Sequence[Prefetch] = (),
         bias: Instr | None = None,
     ) -> list[Instr]:
         """For each pixel's start, the sums of that many consecutive panels as one vector."""
@@ -179,7 +180,7 @@ class Multiplier(NamedTuple):
             [b.var(b.join([initial[at : at + width]] * rows)) for at in range(0, vectors * lanes, width)]
             for _ in starts[::rows]
         ]
-        fetched = None if ahead is None else b.var(ahead.start)
+        fetched = [b.var(stream.start) for stream in ahead]
         firsts = [panel + vector * self.panel_elements for vector in range(vectors)]
         if self.last_panel is not None:
             firsts[1:] = [b.min(first, self.last_panel) for first in firsts[1:]]
@@ -220,11 +221,11 @@ class Multiplier(NamedTuple):
             at_once = _WORDS_BY_LANE // rows if b.target.multiplies_by_lane else max(words.summed, 1)
             for begin, end, unroll, mask in self._stretches(at_once):
                 with b.loop(begin, end, unroll) as first:
-                    if fetched is not None and ahead is not None:
-                        line = 64 // self.weights.dtype.size
-                        for offset in range(0, ahead.expected_advance * unroll, line):
-                            b.prefetch(self.weights, fetched.get() + offset, level=2)
-                        fetched.set(fetched.get() + ahead.advance * unroll)
+                    for stream, at in zip(ahead, fetched, strict=True):
+                        line = 64 // stream.buffer.dtype.size
+                        for offset in range(0, stream.expected_advance * unroll, line):
+                            b.prefetch(stream.buffer, at.get() + offset, level=2)
+                        at.set(at.get() + stream.advance * unroll)
                     together = min(at_once, 1 << unroll.bit_length() - 1)  # no load takes three words
                     for word in range(0, unroll, together):
                         add_words(first + word, min(together, unroll - word), mask)
@@ -277,7 +278,7 @@ class Multiplier(NamedTuple):
         step = vectors * self.step_elements
         advance = (self.b.value(turn.total) + (step - 1)) // turn.total
         start = next_panel + turn.number * advance * (self.runs * self.run_words)
-        return Prefetch(start, advance, -(-step // max(sizes.guess(turn.expected_total), 1)))
+        return Prefetch(self.weights, start, advance, -(-step // max(sizes.guess(turn.expected_total), 1)))
 
 
 def for_blocks(

@@ -296,12 +296,9 @@ class _Nest:
             # Past the band's last patch, a tile repeats that one.
             first, inputs = turn * tile.pixels, self.inputs_start + position * self.input_step
             starts = [inputs + b.min(first + i, self.count - 1) * self.pitch for i in range(tile.pixels)]
+            among = Turn(turn, tiles, self.length // tile.pixels)
             ahead = (
-                multiplier.prefetch_plan(
-                    panel + 2 * panels, tile.vectors, Turn(turn, tiles, self.length // tile.pixels)
-                )
-                if self.streams
-                else None
+                [multiplier.prefetch_plan(panel + 2 * panels, tile.vectors, among)] if self.streams else []
             )
             for i, total in enumerate(multiplier.tile(starts, panel, tile.vectors, ahead)):
                 b.store(
