@@ -91,6 +91,20 @@ def test_a_pass_saves_work(case, device):
     assert_same_results(model, device, name)
 
 
+SILU = """a = DequantizeLinear(x, t, z) g = Sigmoid(a) q = QuantizeLinear(g, s) d = DequantizeLinear(q, s)
+    m = Mul(a, d) y = QuantizeLinear(m, s, z)"""
+
+
+def test_a_function_of_one_byte_becomes_a_table(device):
+    model, x = model_of(SILU), np.resize(np.arange(256, dtype=u8), (3, 8, 6, 6))
+    assert operations(model, device) == 3
+    real, s = (x - f32(120)) * WEIGHTS["t"], WEIGHTS["s"]
+    gate = np.rint(1 / (1 + np.exp(-real)) / s) * s
+    np.testing.assert_array_equal(
+        kl.load(model, device=device)(x), (np.rint(real * gate / s) + 120).clip(0, 255)
+    )
+
+
 LEFT_ALONE = {
     "a product with two readers": ("scales", f"c = Conv(x, filters) n = {NORM} y = Add(n, c)"),
     "a factor for each row": ("scales", "c = MatMul(x, matrix) y = Mul(c, column)"),

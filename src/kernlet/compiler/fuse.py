@@ -237,6 +237,9 @@ class Fusion:
             return Lazy(Term("literal", value.dtype, attr=source.attrs["array"].item()), value.shape)
         if array.dtype == object:
             return self._sizes(value, array)
+        if (table := value.attrs.get("table")) is not None:
+            storage = Storage(CONSTANTS, table.nbytes, table)
+            return Lazy(Term("load", value.dtype, attr=storage, view=Strided.dense(())), ())
         contents = np.asarray(fold.unrepeated(array), order="C")
         view = (
             Strided.dense(contents.shape).expand(value.shape) if contents.size else Strided.dense(value.shape)

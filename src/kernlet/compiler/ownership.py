@@ -51,7 +51,7 @@ class Ownership:
                 self.concat_of.update({part: (value, start) for part, start in parts_of(value)})
 
     def _is_written(self, value: Value) -> bool:
-        """If several kernels need it. A result that is only rearranged is written in the new order at once."""
+        """If several kernels need it. A product that is only rearranged is written in its new order."""
         source = value
         while source.op in ("reshape", "transpose") and self.uses[source.inputs[0]] == 1:
             source = source.inputs[0]

@@ -22,6 +22,7 @@ from kernlet.compiler import (
     requantize,
     scales,
     siblings,
+    tables,
 )
 from kernlet.compiler.fuse import Fusion
 from kernlet.compiler.staging import Staging
@@ -45,6 +46,7 @@ def passes(target: Target) -> dict[str, Rule]:
     return {
         "unsigned": integers.to_unsigned(target),
         "narrowing": narrowing.move_through,
+        "tables": tables.to_look_ups(),
         "margins": margins.merge_padding,
         "integer contractions": integers.to_integer_contraction,
         "scales": scales.fold_into_weights,

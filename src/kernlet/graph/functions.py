@@ -114,6 +114,8 @@ FUNCTIONS: dict[str, Function] = {
     "round_between": Function(lambda x, low, high: np.rint(np.fmin(np.fmax(x, low), high)), cost=3),
     "round": Function(np.rint),  # the same for a float32 that is known to be within the range of int32
     "narrow_saturating": Function(lambda a: a.astype(np.float64)),  # an int32 to the Value's 8 or 16 bits
+    # Of a byte, and the first of 256 bytes in memory. Only `compiler.tables` makes it, of no constant.
+    "look_up": Function(lambda index, first: None, cost=6),
     "round_operand": Function(lambda a: a),  # a cast to a half type that may flush subnormal numbers to 0
     "narrow": Function(lambda a: a),  # an int32 that is known to fit, to the Value's type
 }

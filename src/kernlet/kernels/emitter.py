@@ -142,8 +142,16 @@ class Point:
         return self._spread(first, self.step(view))
 
     def _evaluate_apply(self, term: Term) -> Instr:
+        if term.attr == "look_up":
+            return self._look_up(self.evaluate(term.args[0]), self.b.buffer_of(term.args[1].attr, term.dtype))
         args = [self.evaluate(arg) for arg in term.args]
         return elements.evaluate(term.attr, args, [arg.dtype for arg in term.args], term.dtype)
+
+    def _look_up(self, index: Instr, table: Buffer) -> Instr:
+        b = self.b
+        if "look_up" in b.target.intrinsics and index.lanes > 2:
+            return b.pure("look_up", table.dtype, index.lanes, (index, b.load(table, 0, 256)))
+        return b.load(table, index.cast(dt.uint8).cast(b.index))
 
     def _evaluate_load(self, term: Term) -> Instr:
         assert term.view is not None

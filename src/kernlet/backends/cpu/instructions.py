@@ -35,6 +35,7 @@ def _x86_intrinsics(features: Collection[str]) -> dict[str, Callable[..., Typed]
         "narrow": _x86_narrow,
         "narrow_saturating": _x86_narrow,
         "dot_int16_int16": _by_register(_x86_pair_dot),
+        "look_up": _by_bytes(64, _vbmi_look_up) if "vbmi" in features else _by_bytes(16, _x86_look_up),
     }
     if "vnni" in features:
         table["dot_uint8_int8"] = _by_register(partial(_x86_dot, "avx512.vpdpbusd", "i8", 4))
@@ -53,6 +54,7 @@ def _arm_intrinsics(features: Collection[str]) -> dict[str, Callable[..., Typed]
         "round_to_int": _by_register(_arm_round),
         "narrow_saturating": _arm_narrow,
         "multiply_add_int16": _by_register(_arm_widening),
+        "look_up": _by_bytes(16, _arm_look_up),
     }
     if "dotprod" in features:
         table["dot_int8_int8"] = _by_register(_swapped(partial(_arm_product, "sdot.v4i32.v16i8", "i8", 16)))
@@ -100,6 +102,55 @@ def _by_register(emit: Callable[..., Typed]) -> Callable[..., Typed]:
         return out.part(out.join(pieces), 0, lanes)
 
     return split
+
+
+def _by_bytes(width: int, emit: Callable[..., Typed]) -> Callable[..., Typed]:
+    """For looking up that many bytes at a time in a table."""
+
+    def split(out: Printer, _: Instr, index: Typed, table: Typed) -> Typed:
+        starts = range(0, index.type.lanes, width)
+        return out.part(
+            out.join([emit(out, out.part(index, at, width), table) for at in starts]), 0, index.type.lanes
+        )
+
+    return split
+
+
+def _by_bit(out: Printer, index: Typed, bit: int, if_clear: Typed, if_set: Typed) -> Typed:
+    pairs = out.bitcast(index, "i16", index.type.lanes // 2)  # x86 cannot shift bytes
+    moved = out.bitcast(out.assign(pairs.type, f"shl {pairs}, splat (i16 {7 - bit})"), "i8", index.type.lanes)
+    is_set = out.assign(index.type._replace(element="i1"), f"icmp slt {moved}, zeroinitializer")
+    return out.assign(if_set.type, f"select {is_set}, {if_set}, {if_clear}")
+
+
+def _vbmi_look_up(out: Printer, index: Typed, table: Typed) -> Typed:
+    name, quarters = (
+        "llvm.x86.avx512.vpermi2var.qi.512",
+        [out.part(table, at, 64) for at in range(0, 256, 64)],
+    )
+    return _by_bit(
+        out, index, 7, *(out.call(index.type, name, quarters[i], index, quarters[i + 1]) for i in (0, 2))
+    )
+
+
+def _x86_look_up(out: Printer, index: Typed, table: Typed) -> Typed:
+    """The low four bits pick from each row of 16, and then each higher bit halves the candidates."""
+    width = out.vector_bytes
+    name = "llvm.x86." + {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[width]
+    index = out.shuffle(index, (lane % 16 for lane in range(width)))
+    low = out.assign(index.type, f"and {index}, splat (i8 15)")
+
+    def among(start: int, count: int) -> Typed:
+        if count == width:
+            return out.call(index.type, name, out.part(table, start, width), low)
+        half = count // 2
+        return _by_bit(out, index, half.bit_length() - 1, among(start, half), among(start + half, half))
+
+    found = among(0, 256)
+    while (half := found.type.lanes // 2) >= 16:
+        halves = (out.part(found, start, half) for start in (0, half))
+        found = _by_bit(out, out.part(index, 0, half), half.bit_length() - 1, *halves)
+    return found
 
 
 def _x86_name(x: Typed, sse: str, avx: str, avx512: str) -> str:
@@ -176,6 +227,17 @@ def _x86_narrow(out: Printer, instr: Instr, x: Typed) -> Typed:
 
 def _arm_round(out: Printer, x: Typed) -> Typed:
     return out.call(x.type._replace(element="i32"), "llvm.aarch64.neon.fcvtns.v4i32.v4f32", x)
+
+
+def _arm_look_up(out: Printer, index: Typed, table: Typed) -> Typed:
+    """Each step takes a quarter of the table, and leaves the lanes whose index lies outside that."""
+    found: list[Typed] = []
+    for start in range(0, 256, 64):
+        rows = (out.part(table, at, 16) for at in range(start, start + 64, 16))
+        within = out.assign(index.type, f"sub {index}, splat (i8 {start})")
+        name = f"llvm.aarch64.neon.{'tbx4' if found else 'tbl4'}"
+        found = [out.call(index.type, name, *found, *rows, within, overloaded=True)]
+    return found[0]
 
 
 def _arm_product(

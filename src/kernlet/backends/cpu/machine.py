@@ -122,11 +122,14 @@ _PROBES = [
     _on_vector("float", "fptrunc <16 x float> %a to <16 x bfloat>", "bfloat"),
     _on_vector("float", "call <16 x float> @llvm.floor.v16f32(<16 x float> %a)", "float"),
     "%a = load <64 x i8>, ptr %p\n %b = add <64 x i8> %a, %a\n store <64 x i8> %b, ptr %q",
+    "%a = load <64 x i8>, ptr %p\n %b = shufflevector <64 x i8> %a, <64 x i8> poison, "
+    f"<64 x i32> <{', '.join(f'i32 {lane * 27 % 64}' for lane in range(64))}>\n store <64 x i8> %b, ptr %q",
 ]
 _SIGNS = {
     "sse4": r"roundps|vrndscale",
     "avx2": r"vpaddd.*%[yz]mm",
     "avx512": r"vpaddb.*%zmm",
+    "vbmi": r"vpermb.*%zmm",
     "f16c": r"vcvtph2ps",
     "vnni": r"vpdpbusd",
     "avx512bf16": r"(?<!\{vex\}\t)vcvtne2?ps2bf16",  # AVX-NE-CONVERT has the conversion but no dot product

@@ -149,7 +149,7 @@ class Dense:
         ):
             ahead.append(multiplier.prefetch_plan(panel + vectors * multiplier.panel_elements, vectors, turn))
         if self.reads_in_place and self.spec.is_pointwise and len(places) > 1:
-            # Another core may have written the next pixels, and they are too short for the hardware to follow.
+            # The next pixels may lie in another core's cache, in runs too short for hardware to follow.
             step = len(places) * self.words.depth
             ahead.append(
                 Prefetch(self._band.buffer, starts[-1] + self._band.column_stride, b.value(step), step)
