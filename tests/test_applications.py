@@ -103,6 +103,21 @@ def test_calls_on_tensors_do_not_wait(gpu, monkeypatch):
     np.testing.assert_allclose(t.numpy(), 3 * (0.3 + floats(8)), atol=1e-6)
 
 
+def test_a_loop_on_tensors_neither_allocates_nor_frees(gpu, monkeypatch):
+    if not gpu.keeps_spares:
+        pytest.skip("its driver frees memory without waiting")
+    t = kl.tensor(np.zeros(1000, np.int32), gpu) + 1 + 1
+    kept = t + 1
+    t = t + 1
+    created, create = [], gpu._create
+    monkeypatch.setattr(gpu, "_create", lambda *args: created.append(args[0]) or create(*args))
+    for _ in range(20):
+        t = t + 1
+    assert created == []
+    gpu.pool.release()
+    assert ((t + 1).numpy() == 24).all() and (kept.numpy() == 3).all() and 4000 in created
+
+
 def test_a_failed_run_leaves_no_arena_behind(gpu, monkeypatch):
     def out_of_memory(*args):
         raise kl.DeviceError("out of memory")

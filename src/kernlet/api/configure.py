@@ -94,7 +94,7 @@ def configure(
     """Compiles a function of operators for inputs like `infos`, copying the arrays that it captures.
 
     `precision` allows convolutions and matrix products to round their operands to bfloat16 or float16.
-    `tune` searches for faster kernels, for 30 seconds or as many as it says. `device="auto"` is the fastest.
+    `tune` searches for faster kernels, for 60 seconds or as many as it says. `device="auto"` is the fastest.
     """
     threads, half, budget = checked_threads(threads), checked_precision(precision), checked_tune(tune)
     graph = _graph(function, infos, keywords)

@@ -14,7 +14,7 @@ from kernlet.core import dtypes
 from kernlet.core.errors import ValidationError
 
 _MOST_THREADS = 256
-_TUNING_SECONDS = 30.0
+_TUNING_SECONDS = 60.0
 
 
 def checked_threads(threads: Any) -> int | None:

@@ -14,7 +14,8 @@ class Block(NamedTuple):
 class Pool:
     """Holds as many blocks as there have been runs at once, each as large as the largest run it served."""
 
-    def __init__(self, allocate: Callable[[int], Any]) -> None:
+    def __init__(self, allocate: Callable[[int], Any], on_release: Callable[[], None] = lambda: None) -> None:
+        self._on_release = on_release
         self._allocate = allocate
         self._idle: list[Block] = []  # pop and append are atomic, so there is no lock to inherit through fork
 
@@ -26,6 +27,7 @@ class Pool:
     def release(self) -> None:
         """Frees what no run is using. The next run allocates again."""
         self._idle.clear()
+        self._on_release()
 
     def borrow(self, nbytes: int) -> Block:
         try:

@@ -45,6 +45,7 @@ _NVIDIA_INTRINSICS = {
 
 class GLESDevice(GpuDevice):
     kind = "gles"
+    keeps_spares = True
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -160,7 +161,7 @@ class GLESDevice(GpuDevice):
         host = self._host_staging()
         is_direct = self._is_integrated and self.limits.allocation_bytes >= STAGING_BYTES
         nbytes = min(STAGING_BYTES, self.limits.allocation_bytes & -256)
-        return host, self._mapped[0] if self._mapped and is_direct else self.allocate(nbytes)
+        return host, self._mapped[0] if self._mapped and is_direct else self._allocate_own(nbytes)
 
     def _is_mapped_at(self, memory: Memory, offset: int, data: np.ndarray) -> bool:
         return bool(

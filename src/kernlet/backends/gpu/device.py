@@ -16,6 +16,7 @@ import numpy as np
 from kernlet.backends.device import Device, Launch, Region, Runner, Schedule
 from kernlet.backends.gpu import watchdog
 from kernlet.backends.gpu.limits import Limits
+from kernlet.backends.gpu.spares import Spares
 from kernlet.backends.pool import Pool
 from kernlet.core.errors import DeviceError, UnsupportedError
 
@@ -105,12 +106,14 @@ class GpuDevice(Device):
     """A subclass's abstract methods are called with `lock` held."""
 
     shares_host_memory = False
+    keeps_spares = False  # for a driver that is slow to allocate or to free
 
     def __init__(self, lock: DriverLock, limits: Limits, driver: str) -> None:
         super().__init__()
-        self.pool = Pool(self._allocate_own)
         self.lock = lock
         self.limits = limits.forced()
+        self._spares = Spares(self._allocate_own, self.limits.allocation_bytes // 8 * self.keeps_spares)
+        self.pool = Pool(self._allocate_own, self._spares.clear)
         self._driver = driver
         self._in_flight: list[np.ndarray] = []  # inputs of runs that nobody has waited for
         self._in_flight_bytes = 0
@@ -155,7 +158,7 @@ class GpuDevice(Device):
 
     def allocate(self, nbytes: int) -> Memory:
         self.check_allocation(nbytes)
-        return self._allocate_own(nbytes)
+        return self._spares.lend(padded(max(nbytes, 1)))
 
     def _check_own_allocation(self, nbytes: int) -> None:
         self.check_allocation(nbytes)
@@ -164,6 +167,10 @@ class GpuDevice(Device):
         """Memory that is no Tensor's: kernels use it only as a Schedule says."""
         self._check_own_allocation(nbytes)
         with self.lock:
+            with contextlib.suppress(DeviceError):
+                return self._create(padded(max(nbytes, 1)))
+            self._spares.clear()
+        with self.lock:  # anew, since OpenGL ES frees buffers as it is left
             return self._create(padded(max(nbytes, 1)))
 
     def upload(self, data: np.ndarray) -> Memory:
@@ -208,7 +215,9 @@ class GpuDevice(Device):
     @cached_property
     def _staging(self) -> tuple[np.ndarray, Memory]:
         """Small arrays travel together, between the same places of these two."""
-        return self._host_staging(), self.allocate(min(STAGING_BYTES, self.limits.allocation_bytes & -256))
+        return self._host_staging(), self._allocate_own(
+            min(STAGING_BYTES, self.limits.allocation_bytes & -256)
+        )
 
 
 class _Run:
@@ -232,6 +241,7 @@ class _Run:
             try:
                 self._run(Region(arena.memory) if arena else self._constants, operands)
             except BaseException:
+                device._spares.clear()
                 with contextlib.suppress(DeviceError):
                     device._finish()  # kernels may be using the caller's arrays
                 raise  # without the arena: a driver may allocate on first use, and would fail on it again

@@ -44,6 +44,7 @@ _FLAGS = pyopencl.mem_flags
 
 class OpenCLDevice(GpuDevice):
     kind = "opencl"
+    keeps_spares = True
 
     def __init__(self, device: pyopencl.Device, queue: pyopencl.CommandQueue | None = None) -> None:
         # Most drivers allow a kernel with many registers less than the device's largest group. NVIDIA's
