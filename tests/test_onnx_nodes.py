@@ -31,6 +31,7 @@ PASSING = """
     nonmaxsuppression_two_batches scatternd_mean_integer tensorscatter_circular unique_not_sorted_without_axis
 """
 REFUSED = [
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
     "cast_FLOAT_to_FLOAT8E4M3FN",
     "string_concat",
 ]

@@ -184,6 +184,37 @@ def test_a_scan_along_other_axes(device):
     assert_as_onnxruntime(file(text), device, *calls)
 
 
+REPEATED = """(float[2, N] x, int64[N] counts) => (y) {{
+    n = Shape(counts) ones = ConstantOfShape<value = int64[1] {{1}}>(n) steps = Squeeze(n)
+    none = SequenceEmpty() times = SplitToSequence(counts, ones) columns = SplitToSequence<axis=1>(x)
+    parts = Loop(steps, , none) <body = step (int64 i, bool c, seq(float[?, ?]) s) =>
+            (bool d, seq(float[?, ?]) t) {{
+        d = Identity(c) k = SequenceAt(times, i) shape = Concat<axis=0>(two, k)
+        column = SequenceAt(columns, i) part = Expand(column, shape) t = SequenceInsert(s, part)
+    }}>
+    {}
+}}"""
+
+
+@pytest.mark.parametrize(
+    ("nodes", "counts"),
+    [
+        ("y = ConcatFromSequence<axis=1>(parts)", [(3, 0, 1, 2), (4,)]),
+        ("y = ConcatFromSequence<axis=-1, new_axis=1>(parts)", [(3, 3)]),
+        ("back = Neg(steps) y = SequenceAt(parts, back)", [(3, 1, 2)]),
+        (
+            "z = ConcatFromSequence<axis=1>(parts) again = SplitToSequence<axis=1>(z, counts) "
+            "y = SequenceAt(again, one)",
+            [(1, 4, 2)],
+        ),
+    ],
+)
+def test_sequences_of_a_length_from_data(nodes, counts):
+    """As PyTorch exports `repeat_interleave`."""
+    model = file(REPEATED.format(nodes), two=sizes(2), one=ONE)
+    assert_as_onnxruntime(model, "cpu", *([floats(2, len(one)), sizes(*one)] for one in counts))
+
+
 # Random draws
 
 

@@ -10,6 +10,7 @@ from kernlet.core import sizes
 from kernlet.core.errors import UnsupportedError
 from kernlet.formats import reading
 from kernlet.formats.onnx.binding import Context
+from kernlet.formats.onnx.sequences import Appended, Tensors
 from kernlet.graph import control, fold
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
@@ -19,12 +20,12 @@ from kernlet.ops.operands import axis_of
 
 Subgraph: TypeAlias = Callable[..., list[Any]]
 
-_MOST_WRITTEN_OUT = 256  # steps
+_MOST_WRITTEN_OUT = 16  # steps
 
 
 def _tensors(values: Sequence[Any]) -> list[Value]:
     if not all(isinstance(x, Value) for x in values):
-        raise UnsupportedError("a sequence whose length is known only at run time")
+        raise UnsupportedError("a sequence that a branch gives, or that a loop stacks")
     return list(values)
 
 
@@ -38,28 +39,47 @@ def loop(most: Value | None = None, condition: Value | None = None, *initial: An
     """Without a `condition` to start with, ONNX Runtime still heeds the body's, and so do we."""
     count = None if most is None else reading.size(p.reshape(most, ()), "a count")
     going = p.constant(True) if condition is None else p.reshape(condition, ())
-    if not all(isinstance(x, Value) for x in initial):
-        return _written_out(body, count, going, initial)
+    is_short = isinstance(count, int) and count <= _MOST_WRITTEN_OUT
+    if (
+        is_short
+        and any(isinstance(x, Tensors) for x in initial)
+        and (results := _written_out(body, count, going, initial))
+    ):
+        return results
+    first = last = [x if isinstance(x, Value) else Appended.of(x) for x in initial]
 
     def step(number: Value, going: Value, *states: Value) -> list[Value]:
-        going, *results = _tensors(body(number, going, *states))
-        return [number + 1, p.reshape(going, ()), *results]
+        nonlocal last
+        going, *results = body(number, going, *_assembled(first, states, is_growing=True))
+        last = [x if isinstance(x, Value) else Appended.of(x) for x in results[: len(first)]]
+        return [number + 1, p.reshape(going, ()), *_parts(last), *_tensors(results[len(first) :])]
 
-    return control.repeat(step, [p.constant(0, dt.int64), going, *initial], count, condition=1)[2:]
+    results = control.repeat(step, [p.constant(0, dt.int64), going, *_parts(first)], count, condition=1)[2:]
+    return [*_assembled(last, results, is_growing=False), *results[len(_parts(first)) :]]
 
 
-def _written_out(body: Subgraph, count: Any, going: Value, states: Sequence[Any]) -> list[Any]:
-    """For states that are sequences, whose lengths must be known here."""
+def _parts(states: Sequence[Value | Appended]) -> list[Value]:
+    return [part for x in states for part in ((x,) if isinstance(x, Value) else (x.elements, x.table))]
+
+
+def _assembled(like: Sequence[Value | Appended], parts: Sequence[Value], is_growing: bool) -> list[Any]:
+    rest = iter(parts)
+    return [
+        next(rest) if isinstance(x, Value) else Appended(next(rest), next(rest), x.known, is_growing)
+        for x in like
+    ]
+
+
+def _written_out(body: Subgraph, count: int, going: Value, states: Sequence[Any]) -> list[Any] | None:
+    """So that the lengths of sequences stay known. None unless every step is taken."""
     entries: list[list[Value]] = []
-    while isinstance(count, int | None) and (known := fold.known_scalar(going)) is not None:
-        if not known or (count is not None and len(entries) >= count):
-            return [*states, *map(shapes.stack, zip(*entries, strict=True))]
-        if len(entries) == _MOST_WRITTEN_OUT:
-            raise UnsupportedError(f"more than {_MOST_WRITTEN_OUT} steps over a sequence")
-        going, *results = body(p.constant(len(entries), dt.int64), going, *states)
+    for number in range(count):
+        if not fold.known_scalar(going):
+            return None
+        going, *results = body(p.constant(number, dt.int64), going, *states)
         states = results[: len(states)]
         entries.append(results[len(states) :])
-    raise UnsupportedError("a sequence whose length is known only at run time")
+    return [*states, *map(shapes.stack, zip(*entries, strict=True))] if entries else None
 
 
 def scan(

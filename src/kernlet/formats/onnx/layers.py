@@ -147,7 +147,14 @@ def average_pool(
     strides: Numbers = None,
 ) -> Value:
     window = (kernel_shape, strides or 1, _padding(auto_pad, pads), bool(ceil_mode))
-    return pooling.avg_pool(None, x, *window, bool(count_include_pad), dilations or 1)
+    result = pooling.avg_pool(None, x, *window, bool(count_include_pad), dilations or 1)
+    if ceil_mode and count_include_pad and max(dilations or [1]) > 1:
+        whole = pooling.avg_pool(None, x, *window[:3], False, True, dilations)
+        if whole.shape != result.shape:
+            raise UnsupportedError(
+                "counting padding in dilated windows that overhang, where ONNX and ONNX Runtime differ"
+            )
+    return result
 
 
 def lp_pool(

@@ -13,10 +13,8 @@ import numpy as np
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.dtypes import DType
-from kernlet.core.errors import UnsupportedError
 from kernlet.formats import reading
 from kernlet.formats.onnx.binding import Context
-from kernlet.formats.onnx.tensors import Tensors
 from kernlet.graph import primitives as p
 from kernlet.graph.ratios import Ratio, ratios
 from kernlet.graph.tracing import require
@@ -211,43 +209,3 @@ def top_k(x: Value, k: Value | int, *, axis: int, largest: int = 1, sorted: int 
     """Any order will do where `sorted` is 0."""
     count = reading.lengths(k, "k")[0] if isinstance(k, Value) else k
     return sorting.top_k(x, count, axis, largest=bool(largest))
-
-
-# Sequences of a length that is known here, as exporters write for `unbind` and `chunk`.
-
-
-def split_to_sequence(x: Value, split: Value | None = None, *, axis: int, keepdims: int) -> Tensors:
-    if split is not None and split.rank:
-        return Tensors(shapes.split(x, listed(split, "sections"), axis))
-    length, piece = x.shape[axis_of(axis, x.rank)], 1 if split is None else reading.scalar(split, "a size")
-    require(sizes.less(0, piece), "got pieces of size {}, expected at least 1", piece)
-    if not isinstance(count := sizes.quotient(length, piece) or sizes.ceil_div(length, piece), int):
-        raise UnsupportedError("a sequence whose length is known only at run time")
-    parts = shapes.split(x, [piece] * (count - 1) + [-1], axis) if count else ()
-    return Tensors(parts if keepdims or split is not None else [shapes.squeeze(one, axis) for one in parts])
-
-
-def _position(position: Value | None, default: int, count: int) -> int:
-    index = default if position is None else reading.scalar(position, "a position")
-    require(
-        -count <= index <= default, "got position {} among {} tensors, expected one of them", index, count
-    )
-    return index + count if index < 0 else index
-
-
-def sequence_at(items: Tensors, position: Value) -> Value:
-    return items[_position(position, len(items) - 1, len(items))]
-
-
-def sequence_insert(items: Tensors, x: Value, position: Value | None = None) -> Tensors:
-    index = _position(position, len(items), len(items))
-    return Tensors((*items[:index], x, *items[index:]))
-
-
-def sequence_erase(items: Tensors, position: Value | None = None) -> Tensors:
-    index = _position(position, len(items) - 1, len(items))
-    return Tensors((*items[:index], *items[index + 1 :]))
-
-
-def concat_from_sequence(items: Tensors, *, axis: int, new_axis: int) -> Value:
-    return (shapes.stack if new_axis else shapes.concat)(items, axis)

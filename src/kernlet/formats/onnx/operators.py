@@ -21,10 +21,10 @@ from kernlet.formats.onnx import (
     recurrent,
     regions,
     selection,
+    sequences,
     signals,
 )
 from kernlet.formats.onnx.movement import listed
-from kernlet.formats.onnx.tensors import Tensors
 from kernlet.graph import primitives as p
 from kernlet.ops import (
     accumulation,
@@ -225,14 +225,14 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "OptionalGetElement": lambda x: x,
     "OptionalHasElement": lambda x=None: p.constant(x is not None),
     # Sequences
-    "ConcatFromSequence": movement.concat_from_sequence,
-    "SequenceAt": movement.sequence_at,
-    "SequenceConstruct": lambda *items: Tensors(items),
-    "SequenceEmpty": lambda dtype=None: Tensors(),
-    "SequenceErase": movement.sequence_erase,
-    "SequenceInsert": movement.sequence_insert,
-    "SequenceLength": lambda items: p.size_tensor(len(items)),
-    "SplitToSequence": movement.split_to_sequence,
+    "ConcatFromSequence": sequences.concat,
+    "SequenceAt": sequences.at,
+    "SequenceConstruct": lambda *items: sequences.Tensors(items),
+    "SequenceEmpty": sequences.empty,
+    "SequenceErase": sequences.erase,
+    "SequenceInsert": sequences.insert,
+    "SequenceLength": lambda items: p.size_tensor(sequences.length_of(items)),
+    "SplitToSequence": sequences.split,
     # Quantization
     "ConvInteger": quantized.conv_integer,
     "DequantizeLinear": four_bits.dequantize,

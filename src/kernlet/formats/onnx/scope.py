@@ -14,7 +14,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, hel
 from kernlet.core.errors import ModelError, UnsupportedError
 from kernlet.core.files import ExternalFiles
 from kernlet.formats import reading
-from kernlet.formats.onnx import binding, tensors
+from kernlet.formats.onnx import binding, sequences, tensors
 from kernlet.formats.onnx.operators import MICROSOFT_OPERATORS, OPERATORS
 from kernlet.formats.reading import Converter, Key, Node
 from kernlet.graph import primitives as p
@@ -195,7 +195,7 @@ class Scope(reading.Walk):
             if schema is not None:
                 binding.check_inputs(inputs, schema)
             results = convert(*inputs)
-            return [results] if isinstance(results, tensors.Tensors) else results
+            return [results] if isinstance(results, sequences.Items) else results
 
         return checked
 

@@ -21,10 +21,6 @@ _TYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
 _FOUR_BITS: dict[int, type] = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}
 
 
-class Tensors(tuple[Value, ...]):
-    """A value of ONNX's sequence type. Its length is known when the model is read."""
-
-
 def element_type(code: int) -> dt.DType:
     if code == TensorProto.UNDEFINED:
         raise ModelError("got a tensor without an element type")
