@@ -26,6 +26,7 @@ CONTRACTIONS = ["convolution", "products", "precision"]
 OTHERS = [
     *("activations", "arithmetic", "logic", "movement", "normalization", "ordering", "pooling", "reductions"),
     *("resize", "transcendental", "ir_arithmetic", "ir_memory", "api_programs", "api_repeats"),
+    "byte_products",
 ]
 
 
