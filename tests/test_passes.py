@@ -236,3 +236,12 @@ def test_constants_and_shape_arithmetic_launch_nothing(device):
         r = Reshape(x, n) c = MatMul(r, b) y = Reshape(c, l)"""
     )
     assert launches(model, device) == 1
+
+
+def test_a_softmax_of_products_gives_masked_scores_exactly_nothing(device):
+    x, w, mask = floats(19, 8, low=-9, high=9), floats(8, 21), np.zeros((19, 21), f32)
+    mask[:, 3], mask[1, 5:], mask[2, 0] = -np.inf, -1e4, np.nan
+    info = kl.TensorInfo(x.shape, x.dtype)
+    got = kl.configure(lambda x: kl.softmax(kl.add(kl.matmul(x, w), mask)), info, device=device)(x)
+    powers = np.exp(x.astype(float) @ w + mask)
+    np.testing.assert_allclose(got, powers / powers.sum(-1, keepdims=True), rtol=1e-5)

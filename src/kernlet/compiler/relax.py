@@ -24,6 +24,14 @@ def _is_one(value: Value) -> bool:
     return value.shape == () and bool(fold.known_numbers(value) == 1)
 
 
+def _is_below_peak(value: Value) -> bool:
+    """As in a softmax."""
+    if _function(value) != "subtract":
+        return False
+    x, peak = value.inputs
+    return peak.op == "reduce" and peak.attrs["function"] == "max" and peak.inputs[0] is x
+
+
 def after_contractions() -> Callable[[Value], Value | None]:
     inexact: set[Value] = set()
 
@@ -51,6 +59,8 @@ def _cheaper(node: Value) -> Value | None:
         and root.shape != node.shape
     ):
         return node.inputs[0] * (1.0 / root)  # as exporters spell layer normalisation
+    if _function(node) == "exp" and _is_below_peak(node.inputs[0]):
+        return p.apply("rough_decay", node.inputs[0])
     if _function(node) == "erf":
         return p.apply("rough_erf", node.inputs[0])
     if _function(node) == "add" and _function(node.inputs[0]) == "exp" and _is_one(node.inputs[1]):

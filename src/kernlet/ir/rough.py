@@ -17,8 +17,18 @@ _ERF_REACH = 3.84  # from here on erf rounds to 1
 
 
 def one_plus_exp(x: Instr) -> Instr:
-    b = x.builder
-    exponent = b.clamp(x * math.log2(math.e), -100, 128)
+    return x.builder.fma(*_power_of_two(x.builder.clamp(x * math.log2(math.e), -100, 128)), 1)
+
+
+def decay(x: Instr) -> Instr:
+    """exp of a number that is not positive. What would be subnormal is 0."""
+    fraction, scale = _power_of_two(x.builder.max(-127, x * math.log2(math.e)))
+    return fraction * scale
+
+
+def _power_of_two(exponent: Instr) -> tuple[Instr, Instr]:
+    """As two factors."""
+    b = exponent.builder
     if b.target.work_groups:  # a shader compiler may cancel what is added and subtracted again
         whole = b.unary("rint", exponent)
         biased = whole.cast(dt.int32) + 127
@@ -26,7 +36,7 @@ def one_plus_exp(x: Instr) -> Instr:
         rounder = 1.5 * 2**23 + 127  # adding it leaves the biased exponent in the lowest bits
         whole, biased = (exponent + rounder) - rounder, (exponent + rounder).bitcast(dt.int32)
     fraction = horner(exponent - whole, (1, *series.fit(series.EXP2, 4)))
-    return b.fma(fraction, (biased << 23).bitcast(dt.float32), 1)
+    return fraction, (biased << 23).bitcast(dt.float32)
 
 
 @functools.cache

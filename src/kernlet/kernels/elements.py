@@ -195,6 +195,7 @@ _FUNCTIONS: dict[str, Callable[..., Instr]] = {
     "sin": math.sin,
     "cos": math.cos,
     "atan2": math.atan2,
+    "rough_decay": rough.decay,
     "rough_erf": rough.erf,
     "rough_one_plus_exp": rough.one_plus_exp,
     "copysign": math.copysign,

@@ -53,8 +53,7 @@ def attention_kernel(job: Job, target: Target) -> Built:
             scratch, origin = thread_scratch(b, band * length + 64, out)
             b.redirect(out.attr, out.dtype, scratch, origin - (matrix * height + start) * length)
         work = _product(b, scores, matrix, start, stop, band)
-        with b.loop(start, stop) as row:
-            row_nest.whole_row(matrix * height + row)
+        row_nest.whole_rows(matrix * height + start, matrix * height + stop)
         work += _product(b, mixing, matrix, start, stop, band)
     work += sizes.product(scores.shape) * terms.cost(job.earlier[1].term) // 16
     return b.built(f"attention {scores.shape} to {mixing.shape[-1]}", work)

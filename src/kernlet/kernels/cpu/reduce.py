@@ -26,6 +26,8 @@ _STREAMS = 16  # rows read side by side: the hardware's prefetcher follows only 
 _SHORTEST_STREAM, _LONGEST_STREAM = 256, 4096  # elements; the sums of the longest fill the first cache
 _SHORT_ROW = 16  # vectors; shorter rows gain nothing from several accumulators
 
+PointAlong = Callable[[Sequence[Operand], int, Instr | None], Point]  # from reduced coordinates, lanes, mask
+
 
 def reduce_kernels(job: Job, target: Target) -> list[Built]:
     reduction = normalize.reduce_job(job)
@@ -101,8 +103,7 @@ class ReduceNest:
             self.stop = (self.share + 1) * self.reduced[0] // self.shares
             first, count = block * self.block, self.kept[-1]
             if self.reduction.along_reduced:
-                with b.loop(first, b.min(first + self.block, count)) as row:
-                    self._finish([*outer, row], 1, None)
+                self._rows(first, b.min(first + self.block, count), lambda row: [*outer, row])
             else:
                 self._columns(outer, first, count)
         vectors = sizes.product(self.job.shape) // self.lanes + sizes.product(self.kept)
@@ -110,10 +111,49 @@ class ReduceNest:
             f"reduce {self.reduced} to {self.kept}", vectors * (terms.cost(self.job.term) + 1) // 2
         )
 
-    def whole_row(self, number: Instr) -> None:
+    def whole_rows(self, first: Instr, last: Instr) -> None:
         """For another loop nest, where the vectors lie along the one reduced axis."""
         self.start, self.stop = self.b.value(0), self.b.value(self.reduced[0])
-        self._finish(self.b.unravel(number, self.kept), 1, None)
+        self._rows(first, last, lambda row: self.b.unravel(row, self.kept))
+
+    def _rows(self, first: Instr, last: Instr, kept_of: Callable[[Instr], list[Instr]]) -> None:
+        """A softmax takes each step for several short rows: within one row, each step waits for the last."""
+        b, folds = self.b, self.reduction.folds
+        if not self.kept_body:
+            with b.loop(first, last) as row:
+                self._finish(kept_of(row), 1, None)
+            return
+        together = sizes.clamp(
+            _TASK_ELEMENTS // 2 // sizes.maximum(sizes.product(self.reduced), 1), 1, _STREAMS
+        )
+        results = [b.array(elements.memory_type(fold.dtype), _STREAMS) for fold in folds]
+        with b.loop(first, last, together) as start:
+            for step in range(len(folds) + 1):
+                with b.loop(0, b.min(together, last - start)) as i:
+                    given = {folds[n]: b.load(results[n], i).cast(folds[n].dtype) for n in range(step)}
+                    along = self._points_along(kept_of(start + i), given)
+                    if step < len(folds):
+                        b.store(
+                            results[step], i, self._along(folds[step], along)[-1].cast(results[step].dtype)
+                        )
+                    else:
+                        self._spread_along(along)
+
+    def _points_along(self, kept: list[Instr], given: dict[Term, Instr]) -> PointAlong:
+        return lambda reduced, lanes, mask: Point(self.b, [*kept, *reduced], -1, lanes, mask, given)
+
+    def _spread_along(self, along: PointAlong) -> None:
+        b, job = self.b, self.job
+        with b.loop(0, sizes.product(self.reduced[:-1])) as line:
+            outer = b.unravel(line, self.reduced[:-1])
+
+            def at(i: Instr, lanes: int, mask: Instr | None) -> Point:
+                point = along([*outer, i], lanes, mask)
+                if self.kept_body:
+                    point.values[self.kept_body] = point.evaluate(job.out)
+                return point
+
+            sweep(b, self.reduced[-1], lanes_for(b.target, job.term, job.out), at, job.term, job.out)
 
     def _columns(self, outer: list[Instr], first: Instr, count: Size) -> None:
         b = self.b
@@ -182,9 +222,7 @@ class ReduceNest:
         def across(reduced: Sequence[Operand]) -> Point:
             return Point(b, [*kept, *reduced], len(kept) - 1, lanes, mask, given)
 
-        def along(reduced: Sequence[Operand], lanes: int, mask: Instr | None) -> Point:
-            return Point(b, [*kept, *reduced], -1, lanes, mask, given)
-
+        along = self._points_along(kept, given)
         for fold in self.reduction.folds:
             state = known or (
                 self._along(fold, along)
@@ -204,17 +242,7 @@ class ReduceNest:
         elif not self.reduction.spreads:
             store(across([]))
         elif self.reduction.along_reduced:
-            with b.loop(0, sizes.product(self.reduced[:-1])) as line:
-                outer = b.unravel(line, self.reduced[:-1])
-                width = lanes_for(b.target, job.term, job.out)
-
-                def at(i: Instr, lanes: int, mask: Instr | None) -> Point:
-                    point = along([*outer, i], lanes, mask)
-                    if self.kept_body:
-                        point.values[self.kept_body] = point.evaluate(job.out)
-                    return point
-
-                sweep(b, self.reduced[-1], width, at, job.term, job.out)
+            self._spread_along(along)
         else:
             with b.loop(0, sizes.product(self.reduced)) as position:
                 store(across(b.unravel(position, self.reduced)))
@@ -238,7 +266,7 @@ class ReduceNest:
             self.start * inner, self.stop * inner, 1, element, lanes, sizes.product(self.reduced)
         )
 
-    def _along(self, fold: Term, at: Callable[[Sequence[Operand], int, Instr | None], Point]) -> State:
+    def _along(self, fold: Term, at: PointAlong) -> State:
         b, body, length = self.b, fold.args[0], self.reduced[-1]
         reducer = Reducer(b, fold.attr, body.dtype)
 
