@@ -41,7 +41,7 @@ class _Contest:
         # Mostly in the skeleton's order, but on a device that it does not know, a far one may be the best.
         luck = random.Random(0)
         others = [rank for rank in range(len(choice.ranked)) if rank != best]
-        self.waiting = sorted(others, key=lambda rank: rank * luck.random() ** 2)
+        self.waiting = sorted(others, key=lambda rank: rank * luck.random())
         self.heats = 0
         self.seconds = 0.0
         self.kernels = self._built(best)
