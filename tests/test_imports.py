@@ -10,6 +10,9 @@ import kernlet
 PACKAGE = Path(kernlet.__file__).parent
 TOP_DOWN = [
     "cli",
+    "stand_ins",
+    "onnxruntime",
+    "litert",
     "api",
     "formats",
     "ops",

@@ -286,4 +286,6 @@ def public(name: str, operator: Operator) -> Callable[..., Any]:
     ]
     signature = operator.signature.replace(parameters=[*operator.signature.parameters.values(), *extra])
     function.__dict__["__signature__"] = signature
-    return functools.update_wrapper(function, operator.build, updated=())
+    functools.update_wrapper(function, operator.build, updated=())
+    function.__module__, function.__qualname__ = "kernlet", name  # where pickle finds it
+    return function

@@ -7,10 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from kernlet.api import tuning
 from kernlet.api.fastest import fastest
 from kernlet.api.options import checked_device, checked_precision, checked_threads, checked_tune
 from kernlet.api.program import Program
+from kernlet.api.recipes import Recipe
 from kernlet.api.traced import Traced, as_value, trace
 from kernlet.backends import registry
 from kernlet.backends.device import Device
@@ -99,13 +102,24 @@ def configure(
     threads, half, budget = checked_threads(threads), checked_precision(precision), checked_tune(tune)
     graph = _graph(function, infos, keywords)
     name = getattr(function, "__name__", "<lambda>")
+    values = in_order([*graph.inputs.values(), *graph.outputs.values()])
+    options = {"device": device, "threads": threads, "precision": half and half.name, "tune": tune}
+    recipe = Recipe(configure, (function, *infos), options | keywords, _digest_of_weights(values))
 
     def program_on(chosen: Device) -> Program:
         plan = tuning.plan(graph, chosen, half, threads, budget)
-        return Program(plan, chosen, threads, "program" if name == "<lambda>" else name)
+        program = Program(plan, chosen, threads, "program" if name == "<lambda>" else name)
+        program.recipe = recipe
+        return program
 
     if chosen := checked_device(device):
         return program_on(chosen)
-    values = in_order([*graph.inputs.values(), *graph.outputs.values()])
     outline = [(value.op, value) for value in values]  # as text, with types and shapes
     return fastest(cache.key(outline, half, threads, budget), program_on, half is not None)
+
+
+def _digest_of_weights(values: Sequence[Value]) -> str:
+    arrays = (one for value in values for one in value.attrs.values() if isinstance(one, np.ndarray))
+    return cache.digest_of(
+        *(x.tolist() if x.dtype == object else x.ravel().view(np.uint8).data for x in arrays)
+    )

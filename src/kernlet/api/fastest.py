@@ -55,8 +55,8 @@ def fastest(work: str, program_on: Callable[[Device], Program], rounds_to_half: 
             if registry.device(spec).fingerprint == fingerprint:
                 return program_on(registry.device(spec))
 
-    best, devices = program_on(cpu), registry.devices()
-    gpus = [device for device in devices if device.is_gpu]
+    best = program_on(cpu)
+    gpus = [device for device in registry.devices() if device.is_gpu]
     if not gpus:  # nothing is remembered, so a driver that comes later gets its turn
         return best
     inputs = sample_inputs(best)
@@ -77,9 +77,7 @@ def fastest(work: str, program_on: Callable[[Device], Program], rounds_to_half: 
             _pass_over(gpu, str(error))
             is_settled = False  # its memory may be free next time
     if is_settled:
-        of_its_kind = [device for device in devices if device.kind == best.device.kind]
-        spec = f"{best.device.kind}:{of_its_kind.index(best.device)}"
-        cache.write(name, [json.dumps([spec, best.device.fingerprint]).encode()])
+        cache.write(name, [json.dumps([registry.spec_of(best.device), best.device.fingerprint]).encode()])
     return best
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernlet.api.options import checked_device, checked_precision, checked_threads, checked_tune
 from kernlet.api.program import Program
+from kernlet.api.recipes import Recipe
 from kernlet.backends.device import Device
 from kernlet.core import cache
 from kernlet.core.errors import UnsupportedError, ValidationError
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def load(
-    model: str | os.PathLike[str] | bytes,
+    model: str | os.PathLike[str] | bytes | memoryview,
     *,
     device: Any = "cpu",
     threads: int | None = None,
@@ -39,27 +40,35 @@ def load(
     chosen, threads, budget = checked_device(device), checked_threads(threads), checked_tune(tune)
     options = (_checked_shapes(shapes), _checked_outputs(outputs), _checked_signature(signature))
     half = checked_precision(precision)
-    data, files = _opened(model)
-    request = cache.key(data, options, half)
+    data, files = opened(model)
+    contents = cache.digest_of(data)
+    request = cache.key(contents, options, half)
+    source = os.path.abspath(model) if isinstance(model, str | os.PathLike) else data
+    keywords = dict(zip(("shapes", "outputs", "signature"), options, strict=True))
+    given = {"device": device, "threads": threads, "precision": half and half.name, "tune": tune, **keywords}
 
     def program_on(chosen: Device) -> Program:
         name = cache.key("plan", chosen.fingerprint, request)
         # Only a reader can tell which other files a model needs, so the cache keeps their names too.
         list_name = cache.key("external files", name)
-        whole_name = _with_files(name, files, json.loads(bytes(cache.read(list_name) or b"[]")))
+        digest = _with_files(contents, files, json.loads(bytes(cache.read(list_name) or b"[]")))
+        whole_name = cache.key(name, digest)
         is_tuned = not budget or cache.read(cache.key("tuned", whole_name, budget)) is not None
         if not is_tuned or (plan := plans.load(whole_name)) is None:
             from kernlet.api import tuning
 
             plan = tuning.plan(_read(data, files, *options), chosen, half, threads, budget)
-            whole_name = _with_files(name, files, files.opened)
+            digest = _with_files(contents, files, files.opened)
+            whole_name = cache.key(name, digest)
             plans.save(whole_name, plan)
             if files.opened:
                 cache.write(list_name, [json.dumps(list(files.opened)).encode()])
             if budget:
                 cache.write(cache.key("tuned", whole_name, budget), [])
             gc.collect()  # the compiler's garbage, which would otherwise stall some later call
-        return Program(plan, chosen, threads, "model")
+        program = Program(plan, chosen, threads, "model")
+        program.recipe = Recipe(load, (source,), given, digest)
+        return program
 
     if chosen:
         return program_on(chosen)
@@ -68,11 +77,13 @@ def load(
     return fastest(cache.key(request, threads, budget), program_on, half is not None)
 
 
-def _with_files(name: str, files: ExternalFiles, locations: Iterable[str]) -> str:
-    return cache.key(name, *map(files.read, locations))
+def _with_files(contents: str, files: ExternalFiles, locations: Iterable[str]) -> str:
+    return cache.digest_of(contents, *map(files.read, locations))
 
 
-def _opened(model: Any) -> tuple[memoryview, ExternalFiles]:
+def opened(model: Any) -> tuple[memoryview, ExternalFiles]:
+    if isinstance(model, memoryview) and model.contiguous and memoryview(model.obj).readonly:
+        return model.cast("B"), ExternalFiles(None)  # it cannot change, and so needs no copy
     if isinstance(model, bytes | bytearray | memoryview):
         return memoryview(bytes(model)), ExternalFiles(None)
     if not isinstance(model, str | os.PathLike):

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kernlet.api import results
+from kernlet.api.recipes import Recipe
 from kernlet.api.tensor import Tensor, as_operand, tensor
 from kernlet.backends.device import ArraySpec, Device
 from kernlet.core.errors import ValidationError
@@ -50,6 +51,8 @@ def _info(port: Port) -> TensorInfo:
 class Program:
     """Takes an array or Tensor for each of `inputs`, from any thread. Earlier results stay valid."""
 
+    recipe: Recipe | None = None
+
     def __init__(self, plan: Plan, device: Device, threads: int | None = None, name: str = "program") -> None:
         self.device = device
         self.inputs = {port.name: _info(port) for port in plan.inputs}
@@ -63,6 +66,11 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<Program on {self.device.kind}: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.recipe is None:
+            raise TypeError("only a Program from `load` or `configure` can be pickled")
+        return Recipe.follow, (self.recipe,)
 
     def __call__(self, *args: Any, out: Any = None) -> Any:
         """One result, or a tuple of them: Tensors if an argument is one, else NumPy arrays."""

@@ -108,9 +108,14 @@ class Tensor(Arithmetic):
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if isinstance(self.operand, np.ndarray):
+            return np.array(self.operand.view(), dtype, copy=copy)
         if copy is False:
-            raise ValidationError("got copy=False, expected to copy a Tensor into a NumPy array")
+            raise ValidationError(f"got copy=False, expected to copy a Tensor from {self.device}")
         return np.asarray(self.numpy(), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tensor, (self.numpy(), self.device, self.quant)
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None

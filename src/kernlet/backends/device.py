@@ -74,6 +74,11 @@ class Device(ABC):
     def __repr__(self) -> str:
         return f"<Device {self.kind}: {self.name}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from kernlet.backends import registry
+
+        return registry.device, (registry.spec_of(self),)
+
     @property
     def address_space(self) -> object:
         """Equal for devices that can use each other's memory."""

@@ -39,6 +39,14 @@ def devices() -> list[Device]:
     return usable
 
 
+def spec_of(found: Device) -> str:
+    """What `device` takes to give it again."""
+    if found not in _of_kind(found.kind):
+        raise ValidationError(f"got {found} over this process's own queue, which no other can find")
+    position = _of_kind(found.kind).index(found)
+    return f"{found.kind}:{position}" if position else found.kind
+
+
 def device(spec: Any = "cpu") -> Device:
     """The best device of a kind ("opencl"), a numbered one ("opencl:1"), or one over a queue or stream."""
     if isinstance(spec, Device):

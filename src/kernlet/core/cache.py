@@ -19,7 +19,11 @@ ALIGNMENT = 64  # of an entry's contents in memory; the checksum fills the space
 
 def key(*parts: Any) -> str:
     """A name for what these bytes-like objects or printable values determine, given Kernlet's own code."""
-    digest = xxhash.xxh3_128(_own_code())
+    return digest_of(_own_code(), *parts)
+
+
+def digest_of(*parts: Any) -> str:
+    digest = xxhash.xxh3_128()
     for part in parts:
         data = memoryview(part if isinstance(part, bytes | memoryview | mmap.mmap) else repr(part).encode())
         digest.update(b"%d:" % data.nbytes)
@@ -40,7 +44,7 @@ def _own_code() -> bytes:
     return digest.digest()
 
 
-def _folder() -> str:
+def folder_path() -> str:
     """Raises OSError unless nobody else can put code there."""
     path = os.environ.get("KERNLET_CACHE_DIR")
     if not path:
@@ -62,7 +66,7 @@ _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 def read(name: str) -> memoryview | None:
     """An entry, mapped into memory."""
     try:
-        with open(os.path.join(_folder(), f"{name}.kernlet"), "rb") as file:
+        with open(os.path.join(folder_path(), f"{name}.kernlet"), "rb") as file:
             entry = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except (OSError, ValueError):  # ValueError: an empty file
         return None
@@ -80,7 +84,7 @@ def _checksum(name: str, pieces: Sequence[Any]) -> bytes:
 def write(name: str, pieces: Sequence[Any]) -> None:
     """Stores the pieces end to end, atomically."""
     with contextlib.suppress(OSError):
-        folder = _folder()
+        folder = folder_path()
         draft = os.path.join(folder, f"{name}-{os.getpid()}-{threading.get_ident()}.kernlet")
         try:
             with open(draft, "xb", opener=functools.partial(os.open, mode=0o644)) as file:
@@ -96,10 +100,15 @@ def write(name: str, pieces: Sequence[Any]) -> None:
             _evict(folder)
 
 
+def entries(folder: str) -> list[os.DirEntry[str]]:
+    return [entry for entry in os.scandir(folder) if entry.name.endswith(".kernlet")]
+
+
 def _evict(folder: str) -> None:
-    entries = [entry for entry in os.scandir(folder) if entry.name.endswith(".kernlet")]
     total = 0
-    for entry in sorted(entries, key=lambda entry: -max(entry.stat().st_atime, entry.stat().st_mtime)):
+    for entry in sorted(
+        entries(folder), key=lambda entry: -max(entry.stat().st_atime, entry.stat().st_mtime)
+    ):
         total += entry.stat().st_size
         if total > MAX_BYTES:
             os.unlink(entry.path)
