@@ -56,6 +56,7 @@ CASES = [
         like_numpy(f"pad {mode}", lambda m, x, mode=mode: m.pad(x, PAIRS, mode))
         for mode in ("constant", "reflect", "symmetric", "edge", "wrap")
     ),
+    like_numpy("pad long rows", lambda m, x: m.pad(x, [(1, 0), (3, 90)], "reflect"), integers(3, 70)),
     Case(
         "pad and crop",
         lambda x, value: kl.pad(x, [(0, 0), (-1, 2), (3, -2)], value=value),

@@ -95,6 +95,7 @@ CASES = [
         np.arange(1, 3001).astype(np.float16),
     ),
     scatter_nd_case("none", integers(3, 4, 5, dtype="uint8"), integers(20, 5, dtype="uint8")),
+    scatter_nd_case("mul", floats(3, 4, 37), floats(20, 37)),
     scatter_nd_case("add", floats(3, 4, 5), floats(20, 5)),
     scatter_nd_case("max", integers(3, 4, dtype="int16"), integers(7, dtype="int16")),
     Case(
@@ -130,6 +131,12 @@ def test_top_k_of_fixed_lengths(length):
     counts = sorted({0, 1, min(7, length), length})
     results = kl.configure(lambda x: [kl.top_k(x, k)[1] for k in counts], kl.TensorInfo(x.shape, x.dtype))(x)
     assert [one.tolist() for one in results] == [top(x, k)[1].tolist() for k in counts]
+
+
+@pytest.mark.parametrize("dtype", ["uint32", "uint64", "int8"])
+def test_top_k_over_a_whole_type(dtype):
+    x = integers(2, 333, dtype=dtype)
+    np.testing.assert_array_equal(kl.top_k(x, 3)[1], top(x, 3)[1])
 
 
 def test_constants_fold_to_the_same_results():

@@ -88,6 +88,7 @@ FUNCTIONS: dict[str, Function] = {
     "rint": Function(np.rint),
     "sqrt": Function(np.sqrt, cost=6),
     "exp": Function(np.exp, cost=14),
+    "exp_of_negative": Function(np.exp, cost=12),  # or of 0
     "log": Function(np.log, cost=20),
     "expm1": Function(np.expm1, cost=24),
     "log2": Function(np.log2, cost=20),

@@ -80,9 +80,9 @@ def _plus_bias(whole: Instr, bias: int) -> Instr:
     return _bits(whole + (1.5 * 2 ** _FORMATS[whole.dtype].fraction + bias))
 
 
-def _two_to(whole: Instr) -> Instr:
+def _two_to(whole: Instr, more: int = 0) -> Instr:
     form = _FORMATS[whole.dtype]
-    return (_plus_bias(whole, form.bias) << form.fraction).bitcast(whole.dtype)
+    return (_plus_bias(whole, form.bias + more) << form.fraction).bitcast(whole.dtype)
 
 
 def _times_two_to(x: Instr, whole: Instr) -> Instr:
@@ -126,6 +126,13 @@ def exp(x: Instr) -> Instr:
     form = _FORMATS[x.dtype]
     n, q = _exp_parts(x.builder.clamp(x, form.exp_low, form.exp_high))
     return _times_two_to(q + 1, n)
+
+
+def exp_of_negative(x: Instr) -> Instr:
+    """`exp` for x up to 0, which cannot overflow. The second factor makes the subnormal results."""
+    n, q = _exp_parts(x.builder.max(_FORMATS[x.dtype].exp_low, x))
+    scale = _two_to(n, 64)
+    return x.builder.fma(scale, q, scale) * 2.0**-64
 
 
 def _moderate_expm1(x: Instr) -> Instr:

@@ -186,6 +186,7 @@ _FUNCTIONS: dict[str, Callable[..., Instr]] = {
     "rint": lambda x: x.builder.unary("rint", x),
     "sqrt": lambda x: x.builder.unary("sqrt", x),
     "exp": math.exp,
+    "exp_of_negative": math.exp_of_negative,
     "log": math.log,
     "expm1": math.expm1,
     "log2": math.log2,

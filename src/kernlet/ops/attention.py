@@ -21,12 +21,16 @@ from kernlet.ops.promotion import real_floats
 from kernlet.ops.registry import operator
 from kernlet.ops.shapes import concat, flip, for_each_batch, moved
 
+_ENDLESS = 1 << 30  # positions; it can still be added to one in an int32
+
 
 def _reach(window: Any, causal: bool) -> list[int | None]:
     """How far back and how far ahead a query sees."""
     is_pair = isinstance(window, Sequence) and len(window) == 2
     require(window is None or is_pair, "got window={}, expected (before, after)", window)
-    before, after = (None if side is None else whole("window", side, 0) for side in window or (None, None))
+    before, after = (
+        None if side is None else min(whole("window", side, 0), _ENDLESS) for side in window or (None, None)
+    )
     return [before, 0 if flag("causal", causal) else after]
 
 
@@ -54,7 +58,7 @@ def _masked(
 def _shares(scores: Value) -> Value:
     """Softmax, except that a row which is masked throughout gives zeros."""
     lowest = float(np.finfo(scores.dtype.numpy).min)
-    powers = p.apply("exp", scores - p.apply("at_least", p.reduce("max", scores, [3]), lowest))
+    powers = p.apply("exp_of_negative", scores - p.apply("at_least", p.reduce("max", scores, [3]), lowest))
     return powers * (1 / p.apply("at_least", p.reduce("sum", powers, [3]), 1))
 
 

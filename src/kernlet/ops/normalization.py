@@ -43,7 +43,7 @@ def _below_peak(x: Value, axis: Axes, beta: float) -> tuple[Value, tuple[int, ..
 def softmax(x: Value, axis: Axes = -1, *, beta: float = 1.0, quant: Quant | None = None) -> Value:
     """exp(beta * x), divided by its sum along the axes."""
     shifted, axes = _below_peak(x, axis, beta)
-    powers = p.apply("exp", shifted)
+    powers = p.apply("exp_of_negative", shifted)
     return stored(powers * (1 / p.reduce("sum", powers, axes)), tensor(x), quant)
 
 
@@ -273,9 +273,7 @@ def fold_batch_norm(
     require(numbers.rank > 0, "got scalar filters, expected an axis of outputs")
     zeros = p.full(numbers.shape[:1], 0, numbers.dtype)
     offset = zeros if filter_bias is None else real_floats(filter_bias, "a bias")
-    folded = [
-        p.reshape(batch_norm(p.reshape(x, (1, *x.shape)), *parameters, epsilon=epsilon), x.shape)
-        for x, parameters in [(numbers, (zeros, variance, weight)), (offset, (mean, variance, weight, bias))]
-    ]
+    factored = batch_norm(p.reshape(numbers, (1, *numbers.shape)), zeros, variance, weight, epsilon=epsilon)
+    shifted = batch_norm(p.reshape(offset, (1, *offset.shape)), mean, variance, weight, bias, epsilon=epsilon)
     dtype = filters.dtype if filters.dtype.is_float else numbers.dtype
-    return p.cast(folded[0], dtype), p.cast(folded[1], dtype)
+    return p.cast(p.reshape(factored, numbers.shape), dtype), p.cast(p.reshape(shifted, offset.shape), dtype)

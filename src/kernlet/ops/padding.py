@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
@@ -15,6 +15,10 @@ from kernlet.graph.value import Value
 from kernlet.ops.operands import Operand, choice, real, size, stored, tensor
 from kernlet.ops.registry import operator
 from kernlet.ops.shapes import moved, sliced
+
+Span: TypeAlias = tuple[Size, Size]  # a first position, perhaps outside the axis, and a count
+
+_LONG_ROW = 64
 
 
 def pairs_of(padding: Any, count: int) -> list[tuple[Size, Size]]:
@@ -85,11 +89,27 @@ def pad(x: Value, padding: Any, mode: str = "constant", value: Operand = 0) -> V
             return moved(p.pad(x, pairs, fill), x, changed)
         inside = p.pad(p.full(x.shape, True, dt.bool_), pairs, p.literal(False, dt.bool_))
         return moved(p.where(inside, p.pad(x, pairs, p.literal(0, x.dtype)), fill), x, changed)
-    shape = [before + length + after for length, (before, after) in zip(x.shape, pairs, strict=True)]
-    indices: list[Value | int] = list(range(x.rank))
-    for axis in changed:
-        indices[axis] = _folded_back(p.iota(shape[axis], axis, x.rank) - pairs[axis][0], x.shape[axis], mode)
-    return moved(p.gather(x, indices, shape), x, changed)
+    spans: list[Span] = [
+        (-before, before + n + after) for n, (before, after) in zip(x.shape, pairs, strict=True)
+    ]
+    if not sizes.at_most(_LONG_ROW, x.shape[-1]):
+        return moved(_extended(x, spans, mode), x, changed)
+    # Only the margins of a row need their positions looked up one by one.
+    (before, after), length = pairs[-1], x.shape[-1]
+    pieces = [
+        _extended(x, [*spans[:-1], own], mode) for own in [(-before, before), (0, length), (length, after)]
+    ]
+    return moved(p.concat(pieces, x.rank - 1), x, changed)
+
+
+def _extended(x: Value, spans: Sequence[Span], mode: str) -> Value:
+    indices: list[Value | int] = [
+        axis
+        if (start, count) == (0, length)
+        else _folded_back(p.iota(count, axis, x.rank) + start, length, mode)
+        for axis, ((start, count), length) in enumerate(zip(spans, x.shape, strict=True))
+    ]
+    return p.gather(x, indices, [count for _, count in spans])
 
 
 def _triangle(x: Value, k: Operand, *, upper: bool) -> Value:

@@ -34,6 +34,7 @@ from kernlet.kernels.cpu.tiles import (
     to_panels,
     without_bias,
 )
+from kernlet.kernels.cpu.transpose import lies_in_planes, store_in_planes
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.terms import Contraction, Job, Term
 from kernlet.kernels.words import Words
@@ -290,6 +291,9 @@ def store_tile(
             Point(b, place, -1, lanes, mask, {product: total})
             for place, total in zip(coordinates, totals, strict=True)
         ]
+        if mask is None and lies_in_planes(points, job.out):
+            store_in_planes(points, job.term, job.out)
+            return
         for point in points:
             point.store(job.out, point.evaluate(job.term))
 

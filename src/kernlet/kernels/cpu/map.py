@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from dataclasses import replace
+
 from kernlet.core import sizes
 from kernlet.core.sizes import Size
 from kernlet.ir.nodes import Instr
@@ -10,7 +13,7 @@ from kernlet.kernels import normalize, terms
 from kernlet.kernels.cpu.sweep import lanes_for, register_lanes, sweep
 from kernlet.kernels.cpu.transpose import interleaved, transposed
 from kernlet.kernels.emitter import Built, Emitter, Point
-from kernlet.kernels.terms import Job
+from kernlet.kernels.terms import Job, Term
 
 _TASK_ELEMENTS = 4096
 _TRANSPOSED_COST = 24  # of a term that is written out once for each row of a square
@@ -22,7 +25,8 @@ def map_kernels(job: Job, target: Target) -> list[Built]:
     job, transposes = _with_rows(job)
     *outer, rows, columns = job.shape
     b = Emitter(target)
-    lanes, side = lanes_for(target, job.term, job.out), min(register_lanes(target, job.term, job.out), 8)
+    varying, shared = _split_by_row(job.term)
+    lanes, side = lanes_for(target, varying, job.out), min(register_lanes(target, varying, job.out), 8)
 
     # A task is a block of short rows, or a piece of a long one.
     piece = _TRANSPOSED_SIDE if transposes else _TASK_ELEMENTS
@@ -54,7 +58,12 @@ def map_kernels(job: Job, target: Target) -> list[Built]:
             and not (sizes.at_most(rows, side - 1) or sizes.at_most(columns, width - 1))
         ):
             fits = (b.value(count) >= width) & (b.size(rows) >= side)
-            with b.when(fits), b.loop(first_row, last_row, side) as row, b.loop(0, count, width) as column:
+            # The side whose lines lie further apart is walked along them: across, they evict each other.
+            apart = sizes.guess(terms.main_view(job.shape, job.term).strides[-1])
+            order = -1 if apart > max(sizes.guess(job.out.strides[-2]), 4 * _TRANSPOSED_SIDE) else 1
+            loops = [b.loop(first_row, last_row, side), b.loop(0, count, width)][::order]
+            with b.when(fits), loops[0] as outer_step, loops[1] as inner_step:
+                row, column = (outer_step, inner_step)[::order]
                 # Blocks at the edges move back, and write some elements twice.
                 top, left = b.min(row, rows - side), start + b.min(column, b.value(count) - width)
                 strips = [
@@ -66,16 +75,35 @@ def map_kernels(job: Job, target: Target) -> list[Built]:
             last_row = first_row if always else b.select(fits, first_row, last_row)
         if last_row is not first_row:
             with b.loop(first_row, last_row) as row:
+                once = Point(b, [*coordinates, row, 0])
+                given = {stand_in: once.evaluate(part) for stand_in, part in shared.items()}
 
                 def at(column: Instr, lanes: int, mask: Instr | None) -> Point:
-                    return Point(b, [*coordinates, row, start + column], -1, lanes, mask)
+                    return Point(b, [*coordinates, row, start + column], -1, lanes, mask, given)
 
-                sweep(b, count, lanes, at, job.term, job.out)
+                sweep(b, count, lanes, at, varying, job.out)
     per_vector = terms.cost(job.term) + (8 if transposes else 2)
     vectors = sizes.product(job.shape[:-1]) * sizes.ceil_div(
         columns, register_lanes(target, job.term, job.out)
     )
     return [b.built(f"map {job.shape}", vectors * per_vector // 2)]
+
+
+def _split_by_row(root: Term) -> tuple[Term, dict[Term, Term]]:
+    """The term with stand-ins for its parts that are the same along a row, and the part for each of those."""
+    shared: dict[Term, Term] = {}
+
+    @functools.cache
+    def split(term: Term) -> Term:
+        if term.op not in ("apply", "load"):  # what lies under a guard may not be read ahead of it
+            return term
+        is_plain = all(part.op not in ("window", "fold") for part in terms.walk(term))
+        if is_plain and term is not root and all(view.strides[-1] == 0 for view in terms.views(term)):
+            shared[stand_in := Term("literal", term.dtype)] = term
+            return stand_in
+        return replace(term, args=tuple(map(split, term.args)))
+
+    return split(root), shared
 
 
 def _with_rows(job: Job) -> tuple[Job, bool]:

@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kernlet.ir.nodes import Instr
+from kernlet.kernels.emitter import Point
+from kernlet.kernels.terms import Term
+
+_SIDES = (4, 8)  # of the squares that pay for a store in planes
 
 
 def transposed(rows: Sequence[Instr]) -> list[Instr]:
@@ -24,3 +28,29 @@ def interleaved(rows: Sequence[Instr]) -> Instr:
     return rows[0].builder.shuffle(
         rows, (row * lanes + lane for lane in range(lanes) for row in range(len(rows)))
     )
+
+
+def lies_in_planes(points: Sequence[Point], out: Term) -> bool:
+    """Whether these vectors of channels are of neighbouring columns, which are also neighbours in `out`."""
+    b, (*outer, column, _) = points[0].b, points[0].coordinates
+    return (
+        out.strides[-2] == 1 != out.strides[-1]
+        and min(_SIDES) <= len(points) <= max(_SIDES)
+        and points[0].lanes % max(_SIDES) == 0
+        and all(
+            b.value(own) is b.value(wanted)
+            for i, point in enumerate(points)
+            for own, wanted in zip(point.coordinates, [*outer, b.value(column) + i], strict=False)
+        )
+    )
+
+
+def store_in_planes(points: Sequence[Point], term: Term, out: Term) -> None:
+    """One store for each channel, in place of one for each element."""
+    b, (*outer, channel), count = points[0].b, points[0].coordinates, len(points)
+    side = min(side for side in _SIDES if side >= count)
+    values = [point.vector(term) for point in points]
+    values += values[-1:] * (side - count)
+    for first in range(0, points[0].lanes, side):
+        for i, strip in enumerate(transposed([value[first : first + side] for value in values])):
+            Point(b, [*outer, b.value(channel) + (first + i)], -2, count).store(out, strip[:count])
