@@ -112,6 +112,7 @@ EVERYWHERE = [
         lambda *xs: kl.suppress_boxes(*xs, 30, iou_threshold=0.1, score_threshold=-0.5),
         [random_boxes(50, 0, 20, 12), floats(50)],
         lambda *xs: padded(30, kept(*xs, 30, 0.1, -0.5).astype(np.int32)),
+        again=[[random_boxes(n, 0, 20, 12), floats(n)] for n in (1, 700)],
     ),
 ]
 ON_THE_CPU = [
@@ -173,3 +174,8 @@ def test_refusals():
     refused(lambda *xs: kl.roi_align(*xs, 2), floats(1, 1, 4, 4), floats(3, 5), match="boxes of shape")
     refused(lambda *xs: kl.suppress_boxes(*xs, 2), floats(3, 4), floats(4), match="scores of shape")
     refused(kl.transform_boxes, floats(3, 4), floats(3, 6), match="4 for each class")
+
+
+def test_no_boxes_give_a_count_of_0():
+    indices, count = kl.suppress_boxes(floats(0, 4), floats(0), 2)
+    assert (indices.tolist(), count) == ([0, 0], 0)

@@ -53,7 +53,7 @@ def test_unique_in_the_order_of_appearance():
 
 
 @pytest.mark.parametrize("centered", [False, True])
-def test_suppression_is_onnx_runtimes(centered):
+def test_suppression_is_onnx_runtimes(centered, device):
     text = f"""(float[B, N, 4] boxes, float[B, C, N] scores, int64 most, float overlap, float least) => (y) {{
         y = NonMaxSuppression<center_point_box={int(centered)}>(boxes, scores, most, overlap, least) }}"""
     oracle, random = session(file(text)), np.random.default_rng(0)
@@ -70,7 +70,7 @@ def test_suppression_is_onnx_runtimes(centered):
         expected = oracle.run(
             None, dict(zip(["boxes", "scores", "most", "overlap", "least"], inputs, strict=True))
         )
-        assert_equal([kl.non_max_suppression(*inputs, centered=centered)], expected)
+        assert_equal([kl.non_max_suppression(*inputs, centered=centered, device=device)], expected)
 
 
 def test_suppression_of_one_class(device):
@@ -101,3 +101,13 @@ def test_random_numbers_are_new_without_a_seed():
     first, second = (kl.random_uniform((100, 100), dtype="float16") for _ in range(2))
     assert (first != second).mean() > 0.99
     assert first.max() < 1
+
+
+def test_repeated_suppression_gives_fresh_results():
+    infos = kl.TensorInfo(("n", 4), "float32"), kl.TensorInfo(("n",), "float32")
+    program = kl.configure(
+        lambda boxes, scores: kl.non_max_suppression(boxes[None], scores[None, None], 2), *infos
+    )
+    boxes = np.float32([[0, 0, 2, 2], [5, 5, 6, 6], [0, 0, 2, 3]])
+    results = [program(boxes[: len(scores)], np.float32(scores)) for scores in ([3, 2, 1], [1, 2, 3], [1])]
+    assert [rows[:, 2].tolist() for rows in results] == [[0, 1], [2, 1], [0]]

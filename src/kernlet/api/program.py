@@ -169,6 +169,8 @@ class Program:
             for arg, x in zip(args, self._operands(args), strict=True)
         ]
         held = Run(stages, inputs, symbols).results()
+        if not self._shortcuts and (shortcut := stages.shortcut(symbols, len(args))):
+            self._shortcuts.append(shortcut)
         outs = None if out is None else self._checked_outs(out, [(x.shape, x.dtype) for x in held])
         as_tensors = as_tensors or Tensor in map(type, args)
         made: list[Any] = []

@@ -424,7 +424,7 @@ class Fusion:
         self.jobs.append(Job(value.shape, Term("operands", value.dtype, operands), place, Ordered(value)))
         return Lazy(place, value.shape)
 
-    _sort = _merge = _search = _scatter = _combine = _regions = _scan
+    _sort = _merge = _search = _scatter = _combine = _regions = _suppress = _scan
 
     def _reshaped_home(self, value: Value) -> Term | None:
         """The dense output that is the value, but for its shape."""

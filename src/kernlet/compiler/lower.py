@@ -10,7 +10,7 @@ from kernlet.backends.device import ARENA, FIRST_OPERAND
 from kernlet.core import sizes
 from kernlet.core.sizes import Size
 from kernlet.core.strided import Strided
-from kernlet.graph import fold, ordered
+from kernlet.graph import fold, ordered, suppression
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 from kernlet.ir.rewrites.float64 import MoveFloat64AsBits
@@ -29,6 +29,8 @@ def for_target(node: Value, target: Target) -> Value | None:
     """The form of a node that the target's skeletons take."""
     if node.op in ("sort", "scatter") and target.work_groups and fold.known(node) is None:
         return ordered.in_steps(node)
+    if node.op == "suppress" and target.work_groups:
+        return suppression.in_steps(node)
     return _with_packed_weights(node, target) if node.op == "contract" else None
 
 

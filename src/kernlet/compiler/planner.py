@@ -76,7 +76,9 @@ def schedule(
     """
     if graph.actions:
         return [
-            job for stage in Staging(graph).graphs for job in schedule(stage, target, None, without, half)
+            job
+            for stage in Staging(graph, not target.work_groups).graphs
+            for job in schedule(stage, target, None, without, half)
         ]
     with tracing(graph):
         for name, rule in passes(target).items():
@@ -108,7 +110,7 @@ def plan(
     half: DType | None = None,
 ) -> Plan:
     if graph.actions:
-        staging = Staging(graph)
+        staging = Staging(graph, not device.target.work_groups)
         debug.show(lambda: "\n".join(map(str, staging.script)))
         return plan(Graph(graph.inputs), device)._replace(
             outputs=[_port(name, value, []) for name, value in graph.outputs.items()],

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kernlet.core import sizes
@@ -38,8 +38,9 @@ class _Stage:
 class Staging:
     """`script` is what `runtime.stages` runs, and refers to `graphs` by position."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, on_cpu: bool) -> None:
         self.graphs: list[Graph] = []
+        self._on_cpu = on_cpu
         self._given = {x: register for register, x in enumerate(graph.inputs.values())}
         self._registers = len(graph.inputs) + len(graph.outputs)
         self._makers: dict[Value, _Stage] = {}
@@ -51,6 +52,9 @@ class Staging:
     def _block(self, graph: Graph, targets: list[Any]) -> list[Any]:
         script: list[Any] = []
         for action in graph.actions:
+            if self._on_cpu and action.details.get("on_cpu"):
+                step, operands = action.details["on_cpu"]
+                action = replace(action, inputs=operands, details={**action.details, "step": step})
             captured = [x for body in action.bodies for x in self._captured(body)]
             inputs = self._computed([*action.inputs, *captured], action.checks, script)
             script += getattr(self, f"_{action.kind}")(action, inputs[: len(action.inputs)])

@@ -56,9 +56,19 @@ def once(key: Hashable, make: Callable[[], T]) -> T:
     return scopes[0].memo.setdefault(key, make())
 
 
-def on_host(step: str, inputs: Sequence[Value], results: Sequence[Value], **options: Any) -> None:
-    """A function of `runtime.host` gives the placeholders their contents, and their new sizes."""
-    current_graph().add(Action("host", tuple(inputs), tuple(results), {"step": step, "options": options}))
+def on_host(
+    step: str,
+    inputs: Sequence[Value],
+    results: Sequence[Value],
+    on_cpu: tuple[str, Sequence[Value]] | None = None,
+    **options: Any,
+) -> None:
+    """A function of `runtime.host` gives the placeholders their contents, and their new sizes.
+
+    `on_cpu` is another step with its inputs, which takes this one's place where the device is the CPU.
+    """
+    details = {"step": step, "options": options, "on_cpu": on_cpu}
+    current_graph().add(Action("host", tuple(inputs), tuple(results), details))
 
 
 # Sizes from data

@@ -9,12 +9,14 @@ from kernlet.graph.value import Value
 from kernlet.ir.target import Target
 from kernlet.kernels import regions, scan, scatter, sort
 from kernlet.kernels.cpu import sort as cpu_sort
+from kernlet.kernels.cpu.suppress import suppress
 from kernlet.kernels.emitter import Built
 from kernlet.kernels.terms import Job
 
 _SKELETONS: dict[str, Callable[..., Built]] = {
     "scan": scan.scan,
     "sort": cpu_sort.sort,
+    "suppress": suppress,
     "merge": sort.merge,
     "search": scatter.search,
     "combine": scatter.combine,

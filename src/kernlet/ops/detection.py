@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.graph import primitives as p
-from kernlet.graph.loops import Loop
+from kernlet.graph.suppression import GONE, suppress
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
 from kernlet.ops.indexing import index
@@ -19,11 +19,10 @@ from kernlet.ops.operands import Operand, flag, number, require_shape, stored, t
 from kernlet.ops.padding import pad
 from kernlet.ops.promotion import real_floats
 from kernlet.ops.registry import operator
-from kernlet.ops.shapes import stack, taken, unstack
+from kernlet.ops.shapes import flatten, stack, taken, unstack
 from kernlet.ops.sorting import top_k
 from kernlet.ops.windows import channels_last
 
-_GONE = -math.inf  # the score of a candidate that is out of the running
 _MOST_GROWTH = math.log(1000 / 16)
 
 
@@ -36,69 +35,64 @@ def _numbers(name: str, given: Any, count: int | None = None) -> list[float]:
 def _operand(name: str, x: Value, *shape: sizes.Size | str) -> Value:
     x = p.cast(real_floats(x, name), dt.float32)
     require_shape(name, x, shape)
-    return x
-
-
-def _overlap(boxes: Value, box: Value) -> Value:
-    """The intersection over union of boxes[4, N] with box[4, 1]; 0 if either has no area."""
-    (top, left, bottom, right), (top2, left2, bottom2, right2) = unstack(boxes), unstack(box)
-    area, area2 = (bottom - top) * (right - left), (bottom2 - top2) * (right2 - left2)
-    height = p.apply("at_most", bottom, bottom2) - p.apply("at_least", top, top2)
-    width = p.apply("at_most", right, right2) - p.apply("at_least", left, left2)
-    shared = p.apply("at_least", height, 0) * p.apply("at_least", width, 0)
-    return p.where((area > 0) & (area2 > 0), shared / (area + area2 - shared), 0)
+    return p.reshape(
+        x, [old if isinstance(new, str) else new for old, new in zip(x.shape, shape, strict=True)]
+    )
 
 
 class Detections(NamedTuple):
-    """An entry for each step of the search."""
+    """An entry for each result, best first."""
 
     found: Value
     group: Value
     anchor: Value
 
     def listed(self, entries: Value) -> Value:
-        """With zeros for the steps that found nothing."""
+        """With zeros where nothing was found."""
         return p.where(index(self.found, (..., *[None] * (entries.rank - 1))), entries, 0)
 
-    def count(self) -> Value:
+    def total(self) -> Value:
         return p.reshape(p.reduce("sum", p.cast(self.found, dt.int32), [0]), ())
 
 
-def search(
-    scores: Value, boxes: Value, too_close: Callable[[Value], Value], steps: int, per_group: int | None = None
+def _search(
+    edges: Sequence[Value],
+    scores: Value,
+    limit: Operand,
+    most: int,
+    per_group: int | None = None,
+    at_limit: bool = False,
 ) -> Detections:
-    """Takes the best of scores[groups, N], drops its group's rivals among boxes[4, N], and repeats."""
-    groups, count = scores.shape
-    require(sizes.less(0, count), "got no boxes, expected at least one")
-    start = [scores, p.full([1], 0, dt.int32), p.full([1], 0, scores.dtype), p.full((groups, 1), 0, dt.int32)]
-    loop = Loop(steps, start, [boxes])
-    scores, _, _, takings = loop.states
-    winner = loop.advance(1, p.reshape(p.reduce("argmax", scores, (0, 1)), (1,)))
-    loop.advance(2, taken(p.reshape(scores, (groups * count,)), winner, 0))
-    anchor, in_group = p.apply("fmod", winner, count), p.apply("equal", p.iota(groups, 0, 2), winner / count)
-    rivals = too_close(_overlap(boxes, taken(boxes, anchor, 1))) | p.apply("equal", p.iota(count), anchor)
-    if per_group is not None and per_group < steps:
-        rivals = rivals | (loop.advance(3, takings + p.cast(in_group, dt.int32)) >= per_group)
-    loop.advance(0, p.where(rivals if groups == 1 else in_group & rivals, _GONE, scores))
-    winners, best = (p.reshape(history, (steps,)) for history in loop.finish()[1:3])
-    return Detections(best > _GONE, winners / count, p.apply("fmod", winners, count))
+    """The best that `suppress` keeps of the groups of scores[groups, N]. Each of the edges is [N]."""
+    groups = scores.shape[0]
+    limit = limit if isinstance(limit, Value) else p.constant(number("iou_threshold", limit), dt.float32)
+    each = most if per_group is None else min(most, whole("per_class", per_group, 1))
+    kept = suppress(
+        [index(edge, None) for edge in edges], index(scores, None), p.reshape(limit, ()), each, at_limit
+    )
+    kept, group = index(kept, 0), p.full([most], 0, dt.int32)
+    if groups != 1:
+        best = flatten(p.where(kept < 0, GONE, p.gather(scores, [0, kept], kept.shape)))
+        order = p.cast(top_k(best, sizes.minimum(most, groups * each))[1], dt.int32)
+        kept, group = taken(flatten(kept), order, 0), pad(order / each, [(0, most - order.shape[0])])
+    kept = pad(flatten(kept), [(0, most - sizes.product(kept.shape))], value=-1)
+    return Detections(kept >= 0, group, kept)
 
 
 def suppressed(
-    boxes: Value, scores: Value, most: int, too_close: Callable[[Value], Value], least: Operand
+    boxes: Value, scores: Value, most: int, limit: Operand, least: Operand = GONE, at_limit: bool = False
 ) -> Detections:
-    """`search` among boxes[N, 4], each given by two opposite corners, whose scores[N] exceed `least`."""
-    boxes = _operand("boxes", boxes, "count", 4)
+    """The best of boxes[N, 4], each given by two opposite corners, whose scores[N] exceed `least`."""
+    corners = unstack(_operand("boxes", boxes, "count", 4), 1)
     scores = _operand("scores", scores, boxes.shape[0])
-    corners = unstack(boxes, 1)
-    ends = [
+    edges = [
         p.apply(end, corners[axis], corners[axis + 2]) for end in ("minimum", "maximum") for axis in (0, 1)
     ]
-    candidates = index(p.where(scores > least, scores, _GONE), None)
-    return search(candidates, stack(ends), too_close, whole("max_count", most, 1))
+    candidates = index(p.where(scores > least, scores, GONE), None)
+    return _search(edges, candidates, limit, whole("max_count", most, 1), at_limit=at_limit)
 
 
-@operator(static=("boxes",))
+@operator()
 def suppress_boxes(
     boxes: Value,
     scores: Value,
@@ -111,9 +105,8 @@ def suppress_boxes(
 
     Gives `max_count` of them, best first, and how many are real. Scores must exceed `score_threshold`.
     """
-    limit, least = number("iou_threshold", iou_threshold), number("score_threshold", score_threshold)
-    kept = suppressed(boxes, scores, max_count, lambda overlap: overlap > limit, least)
-    return kept.listed(kept.anchor), kept.count()
+    kept = suppressed(boxes, scores, max_count, iou_threshold, number("score_threshold", score_threshold))
+    return kept.listed(kept.anchor), kept.total()
 
 
 def _decoded(
@@ -129,7 +122,7 @@ def _decoded(
     return [middles[axis] + sign * halves[axis] for sign in (-1, 1) for axis in (0, 1)]
 
 
-@operator(static=("boxes", "deltas"))
+@operator()
 def transform_boxes(
     boxes: Value,
     deltas: Value,
@@ -200,12 +193,9 @@ def generate_proposals(
     whole_boxes = boxes + p.constant([0, 0, extra, extra], dt.float32)
     left, top, right, bottom = unstack(whole_boxes, 1)
     is_large = p.apply("minimum", right - left, bottom - top) >= number("min_size", min_size)
-    limit = number("iou_threshold", iou_threshold)
-    kept = suppressed(
-        whole_boxes, p.where(is_large, best, _GONE), max_count, lambda overlap: overlap > limit, _GONE
-    )
+    kept = suppressed(whole_boxes, p.where(is_large, best, GONE), max_count, iou_threshold)
     boxes, best = (kept.listed(taken(x, kept.anchor, 0)) for x in (boxes, best))
-    return stored(boxes, tensor(anchors)), stored(best, tensor(scores)), kept.count()
+    return stored(boxes, tensor(anchors)), stored(best, tensor(scores)), kept.total()
 
 
 @operator()
@@ -274,12 +264,11 @@ def detection_post_process(
     columns = unstack(_operand("anchors", anchors, "count", 4), 1)
     count, steps = anchors.shape[0], whole("max_count", max_count, 1)
     deltas, scores = _operand("deltas", deltas, count, 4), _operand("scores", scores, count, "classes")
-    boxes = stack(_decoded(deltas, columns[:2], columns[2:], weights, math.inf))
-    per_box, limit = whole("classes_per_box", classes_per_box, 1), number("iou_threshold", iou_threshold)
+    edges = _decoded(deltas, columns[:2], columns[2:], weights, math.inf)
+    per_box = whole("classes_per_box", classes_per_box, 1)
     rivals = scores if per_class is not None else p.reduce("max", scores, [1])
-    rivals = p.transpose(p.where(rivals >= number("score_threshold", score_threshold), rivals, _GONE), (1, 0))
-    per_class = None if per_class is None else whole("per_class", per_class, 1)
-    kept = search(rivals, boxes, lambda overlap: overlap > limit, steps, per_class)
+    rivals = p.transpose(p.where(rivals >= number("score_threshold", score_threshold), rivals, GONE), (1, 0))
+    kept = _search(edges, rivals, iou_threshold, steps, per_class)
     if per_class is not None:
         best, labels = (
             index(x, (..., None)) for x in (p.gather(scores, [kept.anchor, kept.group], (steps,)), kept.group)
@@ -294,10 +283,10 @@ def detection_post_process(
         entries = pad(kept.listed(entries), [*spare, *[(0, 0)] * (entries.rank - 2)])
         return p.reshape(entries, (steps * per_box, *entries.shape[2:]))
 
-    corners = p.reshape(p.transpose(taken(boxes, kept.anchor, 1), (1, 0)), (steps, 1, 4))
+    corners = p.reshape(stack([taken(edge, kept.anchor, 0) for edge in edges], 1), (steps, 1, 4))
     return (
         listed(p.expand(corners, (*best.shape, 4))),
         listed(p.cast(labels, dt.int32)),
         listed(best),
-        kept.count(),
+        kept.total(),
     )

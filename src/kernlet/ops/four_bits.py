@@ -50,6 +50,7 @@ class _Weights:
         plain = weight.dtype is dt.uint8 and weight.quant is None and scales.dtype.is_float
         require(plain, "got {} weights and {} scales, expected uint8 and floats", weight.dtype, scales.dtype)
         require_shape("weights", weight, ("outputs", "blocks", "block_size / 2"))
+        require(0 not in weight.shape[1:], "got weights of shape {}, expected inputs", weight.shape)
         require_shape("scales", scales, weight.shape[:2])
         require_shape("zero points", scales if zero_points is None else zero_points, weight.shape[:2])
 

@@ -139,7 +139,7 @@ def ifft2(x: Value) -> Value:
 @operator(static=("x",))
 def rfft(x: Value, n: int | None = None, axis: int = -1) -> Value:
     """The first n // 2 + 1 frequencies of real numbers, as pairs on a new last axis; see `fft`."""
-    return transform(index(tensor(x), (..., None)), n, axis, onesided=True)
+    return transform(index(x, (..., None)), n, axis_of(axis, x.rank), onesided=True)
 
 
 @operator(static=("x",))
@@ -148,7 +148,7 @@ def irfft(x: Value, n: int | None = None, axis: int = -1) -> Value:
     return transform(x, n, axis, inverse=True, onesided=True)
 
 
-def frames(x: Value, axis: int, length: int, step: int) -> Value:
+def frames(x: Value, axis: int, length: sizes.Size, step: int) -> Value:
     """Cuts an axis into two: which frame, and where in it. Only whole frames count."""
     length, step = whole("frame_length", length, 1), whole("step", step, 1)
     require(

@@ -6,6 +6,7 @@ from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.graph import control, fold
 from kernlet.graph import primitives as p
+from kernlet.graph.suppression import GONE, suppress
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
 from kernlet.ops.indexing import index
@@ -120,5 +121,14 @@ def non_max_suppression(
         )
     ]
     rows = p.placeholder([control.new_size(), 3], dt.int64)
-    control.on_host("non_max_suppression", [corners, scores, *limits], [rows])
+    # A CPU has a kernel for it, and leaves the host only the listing.
+    most, count = fold.known_scalar(limits[0]), scores.shape[2]
+    kept = suppress(
+        [index(end, (slice(None), side)) for end in (low, high) for side in (0, 1)],
+        p.where(scores > limits[2], scores, GONE),
+        limits[1],
+        count if most is None else sizes.clamp(most, 0, count),
+    )
+    on_cpu = "kept_boxes", (kept, *limits[:2])
+    control.on_host("non_max_suppression", [corners, scores, *limits], [rows], on_cpu)
     return index(rows, (..., 2)) if is_single else rows

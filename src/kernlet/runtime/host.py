@@ -61,12 +61,25 @@ def _too_close(a: np.ndarray, b: np.ndarray, limit: np.ndarray) -> np.ndarray:
     return shared > limit
 
 
+def _check_overlap(limit: np.ndarray) -> None:
+    if not 0 <= limit.item() <= 1:
+        raise ValidationError(f"non_max_suppression: got iou_threshold={limit}, expected 0 to 1")
+
+
+def _kept_boxes(kept: np.ndarray, most: np.ndarray, limit: np.ndarray) -> list[np.ndarray]:
+    """`_suppress`, once `graph.suppression` has chosen."""
+    _check_overlap(limit)
+    batches, classes, ranks = places = (kept[..., : max(most.item(), 0)] >= 0).nonzero()
+    rows = np.empty((len(ranks), 3), np.int64)
+    rows[:, 0], rows[:, 1], rows[:, 2] = batches, classes, kept[places]
+    return [rows]
+
+
 def _suppress(
     corners: np.ndarray, scores: np.ndarray, most: np.ndarray, limit: np.ndarray, least: np.ndarray
 ) -> list[np.ndarray]:
     """corners[batch, 5, box] has two low edges, two high ones and the area; scores[batch, class, box]."""
-    if not 0 <= limit <= 1:
-        raise ValidationError(f"non_max_suppression: got iou_threshold={limit}, expected 0 to 1")
+    _check_overlap(limit)
     _, classes, count = scores.shape
     candidates = np.flatnonzero(scores > least)
     candidates = candidates[np.lexsort((-scores.reshape(-1)[candidates], candidates // max(count, 1)))]
@@ -100,5 +113,6 @@ def _suppress(
 _SELECTIONS: dict[str, Callable[..., Sequence[np.ndarray]]] = {
     "nonzero": _nonzero,
     "unique": _unique,
+    "kept_boxes": _kept_boxes,
     "non_max_suppression": _suppress,
 }

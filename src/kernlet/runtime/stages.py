@@ -59,6 +59,23 @@ class Stages:
         self.host_steps = [step for _, step, *_ in hosted]
         self.functions = {id(options): host.function(step, **options) for _, step, options, *_ in hosted}
 
+    def shortcut(self, symbols: dict[str, int], inputs: int) -> Callable[..., Any] | None:
+        """For a script that is one stage and a selection of its results: `Bound.shortcut` for all of it."""
+        if [name for name, *_ in self.script] != ["run", "host", "move"]:
+            return None
+        (_, _, given, made), (_, _, options, taken, targets), (_, results, _) = self.script
+        stage, select = self.stages[0], self.functions[id(options)]
+        first = stage.bind(*[symbols[name] for name in stage.names]).shortcut
+        is_chain = sorted(given) == list(range(inputs)) and made == taken and results == [targets[0][0]]
+        if first is None or not is_chain:
+            return None
+
+        def call(*arrays: Any) -> Any:
+            parts = first(*[arrays[at] for at in given]) if len(arrays) == inputs else None
+            return None if parts is None else select(*(parts if len(made) > 1 else [parts]))[0]
+
+        return call
+
     def on_host(self, x: Held) -> np.ndarray:
         if isinstance(x, np.ndarray):
             return x

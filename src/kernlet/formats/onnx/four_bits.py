@@ -49,7 +49,7 @@ def _operands(x: Value, scales: Value, zeros: Value | None, axis: int, block_siz
 
 
 def _rows(operands: list[Any], indices: Value, length: sizes.Size) -> Value:
-    picked = (None if x is None else indexing.take(x, shapes.flatten(indices), 0) for x in operands)
+    picked = [indexing.take(x, shapes.flatten(indices), 0) for x in operands if x is not None]
     return p.reshape(p.slice_axis(four_bits.dequantize_4bit(*picked), 1, 0, length), (*indices.shape, length))
 
 

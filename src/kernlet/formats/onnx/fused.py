@@ -292,3 +292,23 @@ def rotary_embedding(
         cos, sin = (index(table, (..., slice(rotary_embedding_dim // 2))) for table in (cos, sin))
     turned = attention.rotary_embedding(heads, cos, sin, positions, interleaved=bool(interleaved))
     return turned if x.rank == 4 else _tokens(turned)
+
+
+def standard_rotary_embedding(
+    x: Value,
+    cos: Value,
+    sin: Value,
+    positions: Value | None = None,
+    *,
+    interleaved: int,
+    num_heads: int = 0,
+    rotary_embedding_dim: int,
+) -> Value:
+    """ONNX's own. Its function body takes five kernels."""
+    heads = x if x.rank == 4 else _heads(x, num_heads)
+    turning = rotary_embedding_dim or heads.shape[3]
+    require(
+        sizes.equal(2 * cos.shape[-1], turning), "got angles {}, expected {} pairs", cos.shape, turning // 2
+    )
+    turned = attention.rotary_embedding(heads, cos, sin, positions, interleaved=bool(interleaved))
+    return turned if x.rank == 4 else _tokens(turned)

@@ -164,6 +164,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "MaxUnpool": layers.max_unpool,
     "Resize": layers.resize,
     "RNN": recurrent.rnn,
+    "RotaryEmbedding": fused.standard_rotary_embedding,
     "Softmax": maths.over_axis(normalization.softmax),
     "Upsample": layers.upsample,
     # Patches and signals

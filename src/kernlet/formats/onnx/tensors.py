@@ -45,7 +45,7 @@ def _widened(tensor: Any, files: ExternalFiles) -> Value:
     shape, pairs = _shape(tensor.dims), TensorProto()
     pairs.CopyFrom(tensor)
     pairs.data_type, pairs.dims[:] = TensorProto.UINT8, [(math.prod(shape) + 1) // 2]
-    octets = _array(pairs, files).view(_FOUR_BITS[tensor.data_type])
+    octets: np.ndarray = _array(pairs, files).view(_FOUR_BITS[tensor.data_type])
     x = p.constant(np.stack([octets << 4 >> 4, octets >> 4], 1).ravel()[: math.prod(shape)].reshape(shape))
     return Value(x.op, (), x.shape, x.dtype, {**x.attrs, "four bits": True})
 

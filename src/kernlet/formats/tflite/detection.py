@@ -52,6 +52,6 @@ def non_max_suppression(
     if sigma is not None and scalar(sigma, "soft_nms_sigma") != 0:
         raise UnsupportedError("soft suppression")
     steps = scalar(most, "max_output_size")
-    kept = detection.suppressed(boxes, scores, steps, lambda overlap: overlap >= overlap_limit, score_limit)
+    kept = detection.suppressed(boxes, scores, steps, overlap_limit, score_limit, at_limit=True)
     listed = [kept.anchor] if sigma is None else [kept.anchor, taken(scores, kept.anchor, 0)]
-    return [*map(kept.listed, listed), kept.count()]
+    return [*map(kept.listed, listed), kept.total()]

@@ -40,7 +40,9 @@ def _lstm(options: Any, x: Value, inputs: Sequence[Any], reverse: bool = False) 
     activation = fused_activation(options) or "identity"
     return recurrent.lstm(
         x,
-        *map(joined, (weights, feedback, biases)),
+        joined(weights),
+        joined(feedback),
+        joined(biases),
         hidden,
         cell,
         peepholes=None if parts[9] is None else joined([parts[8], parts[9], None, parts[10]]),

@@ -30,7 +30,7 @@ class Complex(NamedTuple):
     imaginary: Value
 
 
-def rfft2d(op: Operation, x: Value, lengths: Value) -> list[Complex]:
+def rfft2d(op: Operation, x: Value, lengths: Value) -> list[Any]:
     height, width = numbers(lengths, "a length")
     spectrum = fourier.rfft(x, width)
     if (height, x.shape[-2]) != (1, 1):
