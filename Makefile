@@ -54,6 +54,7 @@ bench: $(EXPORT_VENV)/has-peers
 	$(RACE)/models.py $(OPEN_MODELS) --changing
 	$(RACE)/models.py $(filter-out %_quantized.onnx,$(OPEN_MODELS)) --precision bfloat16 --peers openvino
 	$(RACE)/operators.py
+	$(RACE)/families.py
 	$(RACE)/costs.py build/models
 
 GPU_MODELS = $(wildcard ../shared/models/*_ptq.tflite) $(patsubst %,build/models/%.onnx,mobilenetv2 resnet18 resnet50)
