@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from kernlet.backends.cpu import layout as at
 from kernlet.backends.cpu.scheduler import field
+from kernlet.backends.cpu.system import C_CONVENTION
 
 ENTRIES = ("call",)
 
@@ -96,7 +97,7 @@ no:
 }}
 
 ; The arguments are the arena, the inputs, and perhaps the outputs. It gives the output, or a tuple of them.
-define ptr @call(ptr %self, ptr %arguments, i64 %given) #0 {{
+define {C_CONVENTION} ptr @call(ptr %self, ptr %arguments, i64 %given) #0 {{
 entry:
   {field("array", "ptr", "self", at.TUPLE_ITEMS)}
   {field("record", "ptr", "array", at.ARRAY_DATA)}
@@ -138,7 +139,7 @@ checked:
   br i1 %is_single, label %next_output, label %make_tuple
 make_tuple:
   {field("new_tuple", "ptr", "record", at.NEW_TUPLE)}
-  %tuple = call ptr %new_tuple(i64 %outputs)
+  %tuple = call {C_CONVENTION} ptr %new_tuple(i64 %outputs)
   %no_tuple = icmp eq ptr %tuple, null
   br i1 %no_tuple, label %fail, label %next_output
 next_output:
@@ -150,7 +151,7 @@ obtain:
   br i1 %with_outputs, label %reuse, label %allocate
 reuse:
   {_item("out", "ptr", "arrays", "i64 %output")}
-  call void %increment(ptr %out)
+  call {C_CONVENTION} void %increment(ptr %out)
   br label %keep
 allocate:
   %described = call ptr @operand(ptr %record, i64 %output)
@@ -159,8 +160,8 @@ allocate:
   %shape = getelementptr i8, ptr %described, i64 {at.SHAPE}
   {field("array_type", "ptr", "record", at.ARRAY_TYPE)}
   {field("new_array", "ptr", "record", at.NEW_ARRAY)}
-  call void %increment(ptr %dtype)  ; the array takes this reference
-  %new = call ptr %new_array(
+  call {C_CONVENTION} void %increment(ptr %dtype)  ; the array takes this reference
+  %new = call {C_CONVENTION} ptr %new_array(
     ptr %array_type, ptr %dtype, i32 %rank, ptr %shape, ptr null, ptr null, i32 0, ptr null)
   %no_array = icmp eq ptr %new, null
   br i1 %no_array, label %undo, label %keep
@@ -193,19 +194,19 @@ hold:
   ret ptr %result
 let_go:
   {field("restore", "ptr", "record", at.RESTORE_GIL)}
-  %state = call ptr %release()
+  %state = call {C_CONVENTION} ptr %release()
   call void @run_launches(ptr %table, ptr %slots)
-  call void %restore(ptr %state)
+  call {C_CONVENTION} void %restore(ptr %state)
   ret ptr %result
 undo:
   {field("decrement", "ptr", "record", at.DECREMENT)}
-  call void %decrement(ptr %result)
+  call {C_CONVENTION} void %decrement(ptr %result)
   br label %fail
 fail:
   ret ptr null
 decline:
   {field("none", "ptr", "record", at.NONE)}
-  call void %increment(ptr %none)
+  call {C_CONVENTION} void %increment(ptr %none)
   ret ptr %none
 }}
 """

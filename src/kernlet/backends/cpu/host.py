@@ -8,35 +8,83 @@ import math
 import os
 import platform
 import sys
+from collections.abc import Collection
 
+from kernlet.backends.cpu import system
 from kernlet.core.errors import DeviceError, ValidationError
 
 MAX_THREADS = 256
+ARCHITECTURES = ("x86_64", "aarch64")
 _CPUS = "/sys/devices/system/cpu"
 _LEAST_CAPACITY = 0.6  # of the fastest core's; the middle cores of a chip with three kinds reach it
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 # LLVM's names, and each one's bit in those two words laid end to end.
 _ARM_FEATURES = {"lse": 8, "dotprod": 20, "i8mm": 64 + 13, "bf16": 64 + 14}
+# Linux's names for the features of `machine`. Either of a pair will do.
+_X86_FLAGS = {
+    "sse4": {"sse4_1"},
+    "avx2": {"avx2"},
+    "avx512": {"avx512bw"},
+    "vbmi": {"avx512vbmi"},
+    "f16c": {"f16c"},
+    "vnni": {"avx512_vnni", "avx_vnni"},
+    "avx512bf16": {"avx512_bf16"},
+}
+_WINDOWS_FEATURES = (37, 39, 40, 41)  # SSE4.1, AVX, AVX2, AVX-512: a virtual machine may hide them
 
 
 def _text(path: str) -> str:
+    if sys.platform != "linux":
+        return ""
     try:
         with open(path) as file:
             return file.read()
-    except OSError:  # not Linux, or not shown to this process
+    except OSError:  # not shown to this process
         return ""
 
 
-def architecture() -> str:
+def _sysctl(name: str) -> bytes:
+    """On macOS. Empty for a name that it lacks."""
+    value, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
+    failed = system.library().sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return b"" if failed else value.raw[: size.value]
+
+
+def _own_architecture() -> str:
     machine = platform.machine().lower()
     known = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
-    if machine not in known:
-        raise DeviceError(f"got a {machine} processor, expected 64-bit x86 or Arm")
+    if machine not in known or sys.maxsize < 2**32:
+        bits = sys.maxsize.bit_length() + 1
+        raise DeviceError(f"got a {bits}-bit Python on a {machine} processor, expected 64-bit x86 or Arm")
     return known[machine]
 
 
+def architecture() -> str:
+    """That of generated code: another than this machine's under KERNLET_CPU=aarch64:cortex-a76."""
+    named = os.environ.get("KERNLET_CPU", "").partition(":")[0]
+    return named if named in ARCHITECTURES else _own_architecture()
+
+
 def requested_cpu() -> str:
-    return os.environ.get("KERNLET_CPU", "")
+    return os.environ.get("KERNLET_CPU", "").removeprefix(f"{architecture()}:")
+
+
+def require(features: Collection[str]) -> None:
+    """Code for a named CPU would end the process at the first instruction that this one lacks."""
+    if architecture() != _own_architecture():
+        missing = [architecture()]
+    elif (found := arm_features()) is not None:
+        missing = [feature for feature in _ARM_FEATURES if feature in features and feature not in found]
+    else:
+        flags = _details().get("flags", "").split()
+        missing = [
+            one for one in features if flags and one in _X86_FLAGS and _X86_FLAGS[one].isdisjoint(flags)
+        ]
+    if missing:
+        raise DeviceError(
+            f"got KERNLET_CPU={requested_cpu()}, expected a CPU whose code runs on {name()}, "
+            f"which lacks {', '.join(missing)}"
+        )
 
 
 @functools.cache
@@ -46,28 +94,39 @@ def _details() -> dict[str, str]:
 
 
 def name() -> str:
-    return _details().get("model name") or platform.processor() or architecture()
+    if sys.platform == "darwin":
+        return _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode()
+    return _details().get("model name") or platform.processor() or _own_architecture()
 
 
 def arm_features() -> list[str] | None:
     """The extensions that Linux finds on all of the cores. None on other systems and architectures."""
-    if sys.platform != "linux" or architecture() != "aarch64":
+    if sys.platform != "linux" or _own_architecture() != "aarch64":
         return None
-    read = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+    read = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", system.library()))
     word = read(_AT_HWCAP) | read(_AT_HWCAP2) << 64
     return [feature for feature, bit in _ARM_FEATURES.items() if word >> bit & 1]
 
 
 def identity() -> str:
     """Differs between processors that need different code."""
+    return str((architecture(), system.C_CONVENTION, requested_cpu() or _description()))
+
+
+def _description() -> object:
+    if sys.platform == "darwin":
+        return name()
+    if sys.platform == "win32":
+        return name(), [system.library().IsProcessorFeaturePresent(one) for one in _WINDOWS_FEATURES]
     fields = ("cpu family", "model", "flags", "CPU implementer", "CPU part", "Features")
     described = [_details().get(field) for field in fields]
-    found = described if any(described) else platform.uname(), arm_features()
-    return str((architecture(), requested_cpu() or found))
+    return described if any(described) else platform.uname(), arm_features()
 
 
 def cache_bytes(level: int) -> int | None:
-    """The size of a fast core's data cache."""
+    """The size of a fast core's data cache. Code for a named CPU does not depend on this machine's."""
+    if requested_cpu():
+        return None
     for index in range(4):
         folder = f"{_CPUS}/cpu{_fast_cpus()[0]}/cache/index{index}/"
         if _text(folder + "level").strip() == str(level) and _text(folder + "type").strip() != "Instruction":
@@ -96,6 +155,10 @@ def _fast_cpus() -> list[int]:
 @functools.cache
 def _usable_cores() -> int:
     # Hardware threads of one core share its vector units.
+    if sys.platform == "darwin":
+        return int.from_bytes(_sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu"), "little")
+    if sys.platform == "win32":
+        return _windows_cores()
     cores = len({_text(f"{_CPUS}/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in _fast_cpus()})
     quota = _text("/sys/fs/cgroup/cpu.max").split() or [
         _text(f"/sys/fs/cgroup/cpu/cpu.cfs_{field}_us").strip() for field in ("quota", "period")
@@ -103,3 +166,11 @@ def _usable_cores() -> int:
     if all(field.isdecimal() for field in quota):
         cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return min(cores, MAX_THREADS)
+
+
+def _windows_cores() -> int:
+    """Each record has a mask of processors, what they share (0 for a core), and two more words."""
+    records, size = (ctypes.c_uint64 * 4 * 1024)(), ctypes.c_uint32(32 * 1024)
+    if not system.library().GetLogicalProcessorInformation(records, ctypes.byref(size)):
+        return min(os.cpu_count() or 1, MAX_THREADS)
+    return sum(record[1] & 0xFFFFFFFF == 0 for record in records[: size.value // 32]) or 1

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import mmap
-import os
 import struct
 from collections.abc import Sequence
 
+from kernlet.backends.cpu.system import Code
 from kernlet.core.errors import DeviceError
 
 _ALLOCATED, _SYMBOLS, _RELOCATIONS = 2, 2, 4  # SHF_ALLOC, SHT_SYMTAB, SHT_RELA
@@ -62,21 +59,11 @@ def _relocate(image: bytearray, place: int, kind: int, address: int) -> None:
     struct.pack_into("<I", image, place, word)
 
 
-@functools.cache
-def c_library() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
-
-
 class Image:
     """Linked code in executable memory, which is unmapped with this object."""
 
     def __init__(self, linked: bytes) -> None:
-        self._memory = mmap.mmap(-1, len(linked), flags=mmap.MAP_PRIVATE)
-        self._memory.write(linked)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        protection = mmap.PROT_READ | mmap.PROT_EXEC
-        if c_library().mprotect(ctypes.c_void_p(start), ctypes.c_size_t(len(linked)), protection):
-            reason = os.strerror(ctypes.get_errno())
-            raise DeviceError(f"this host forbids executable memory ({reason}), which the CPU device needs")
+        self._code = Code(linked)
         (count,) = struct.unpack("<I", linked[-4:])
-        self.entries = [start + offset for offset in struct.unpack(f"<{count}I", linked[-4 - 4 * count : -4])]
+        offsets = struct.unpack(f"<{count}I", linked[-4 - 4 * count : -4])
+        self.entries = [self._code.start + offset for offset in offsets]

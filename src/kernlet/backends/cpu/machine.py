@@ -10,7 +10,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from kernlet.backends.cpu import host
+from kernlet.backends.cpu import host, system
 from kernlet.backends.cpu.linker import link
 from kernlet.core.errors import ValidationError
 
@@ -24,7 +24,8 @@ class Machine:
     """Generates code for one processor, which need not be the one that runs this."""
 
     def __init__(self, architecture: str, cpu: str, features: str = "", tuned_for: str = "") -> None:
-        self._attributes = ATTRIBUTES + (f' "tune-cpu"="{tuned_for}"' if tuned_for else "")
+        tuning = f' "tune-cpu"="{tuned_for}"' if tuned_for else ""
+        self._attributes = ATTRIBUTES + system.STACK_ATTRIBUTES + tuning
         # Intel's vdpbf16ps makes half as many products a cycle as float32 does, and AMD's twice as many.
         self._unwanted = () if cpu.startswith("znver") else ("avx512bf16",)
         llvm.initialize_all_targets()
@@ -78,12 +79,12 @@ def current() -> Machine:
         )
     if not cpu:
         return Machine(host.architecture(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
-    if not _is_known(cpu):
+    if not is_known(host.architecture(), cpu):
         raise ValidationError(f"got KERNLET_CPU={cpu}, expected LLVM's name of a {host.architecture()} CPU")
     return Machine(host.architecture(), cpu)
 
 
-def _is_known(cpu: str) -> bool:
+def is_known(architecture: str, cpu: str) -> bool:
     """LLVM answers an unknown name by ending the process, so another process asks."""
     import subprocess
     import sys
@@ -93,7 +94,7 @@ def _is_known(cpu: str) -> bool:
         "l.Target.from_triple(sys.argv[1]).create_target_machine(sys.argv[2])"
         ".emit_object(l.parse_assembly('define void @f() { ret void }'))"
     )
-    command = [sys.executable, "-c", script, f"{host.architecture()}-unknown-linux-gnu", cpu]
+    command = [sys.executable, "-c", script, f"{architecture}-unknown-linux-gnu", cpu]
     try:
         complaint = subprocess.run(command, capture_output=True, check=False).stderr
     except OSError:  # an emulated interpreter cannot start itself

@@ -24,6 +24,7 @@ from kernlet.backends.cpu.layout import (
     TUPLE_SIZE,
     YIELD,
 )
+from kernlet.backends.cpu.system import C_CONVENTION
 
 ENTRIES = ("run", "work", "spin")
 
@@ -33,7 +34,7 @@ def source() -> str:
     pause = "call void @llvm.aarch64.isb(i32 15)" if arm else "call void @llvm.x86.sse2.pause()"
     # A range is one word, so that one exchange claims a chunk: threads << 48 | end << 24 | next.
     return f"""
-define void @spin(i64 %count) #0 {{
+define {C_CONVENTION} void @spin(i64 %count) #0 {{
 entry:
   br label %again
 again:
@@ -111,7 +112,7 @@ report:
 }}
 
 ; A worker thread. Its argument is the pool's address and its own number.
-define void @work(ptr %argument) #0 {{
+define {C_CONVENTION} void @work(ptr %argument) #0 {{
 entry:
   %pair = load {{ptr, i64}}, ptr %argument
   %pool = extractvalue {{ptr, i64}} %pair, 0
@@ -146,7 +147,7 @@ cancel:
 sleep:
   {field("lock", "ptr", "lane", LOCK)}
   {field("acquire", "ptr", "pool", ACQUIRE)}
-  call i32 %acquire(ptr %lock, i32 1)
+  call {C_CONVENTION} i32 %acquire(ptr %lock, i32 1)
   br label %watch
 }}
 
@@ -182,7 +183,7 @@ claim_wake:
 wake:
   {field("lock", "ptr", "lane", LOCK)}
   {field("release", "ptr", "pool", RELEASE)}
-  call void %release(ptr %lock)
+  call {C_CONVENTION} void %release(ptr %lock)
   br label %handed
 handed:
   %more = icmp ult i64 %following, %threads
@@ -203,7 +204,7 @@ idle:
   br i1 %patient, label %wait, label %stand_aside
 stand_aside:
   {field("yield", "ptr", "pool", YIELD)}
-  call i32 %yield()
+  call {C_CONVENTION} i32 %yield()
   br label %wait
 finished:
   ret void
@@ -244,7 +245,7 @@ finished:
 }}
 
 ; Each slot is the data of an array in the tuple.
-define void @run(ptr %table, ptr %arrays) #0 {{
+define {C_CONVENTION} void @run(ptr %table, ptr %arrays) #0 {{
 entry:
   {field("count", "i64", "arrays", TUPLE_SIZE)}
   %items = getelementptr i8, ptr %arrays, i64 {TUPLE_ITEMS}

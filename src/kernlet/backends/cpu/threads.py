@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from kernlet.backends.cpu import host, layout
-from kernlet.backends.cpu.linker import Image, c_library
+from kernlet.backends.cpu import host, layout, system
+from kernlet.backends.cpu.linker import Image
 from kernlet.core import cache
 
 SPIN_SECONDS = 50e-6  # longer, and two processes that share cores starve each other
@@ -31,13 +31,15 @@ def _compile_scheduler() -> bytes:
     return machine.current().build(scheduler.source() + entry.source(), scheduler.ENTRIES + entry.ENTRIES)
 
 
+def scheduler_code() -> bytes:
+    return cache.remembered(cache.key("scheduler", host.identity(), layout.TUPLE_ITEMS), _compile_scheduler)
+
+
 class ThreadPool:
     """Workers sleep on CPython's portable locks, and never take the GIL."""
 
     def __init__(self) -> None:
-        self._image = Image(
-            cache.remembered(cache.key("scheduler", host.identity(), layout.TUPLE_ITEMS), _compile_scheduler)
-        )
+        self._image = Image(scheduler_code())
         run, self._work, self._spin, self.call = self._image.entries
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object)(run)
         self.run_holding_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object)(run)
@@ -48,12 +50,13 @@ class ThreadPool:
         self.address = self._words.ctypes.data
         self._set(layout.ACQUIRE, address_of(ctypes.pythonapi.PyThread_acquire_lock))
         self._set(layout.RELEASE, address_of(ctypes.pythonapi.PyThread_release_lock))
-        self._set(layout.YIELD, address_of(c_library().sched_yield))
+        self._set(layout.YIELD, address_of(system.yield_function()))
         self._threads = 1  # the caller is one
         self._lock = threading.Lock()
         # Workers may be spinning while the interpreter shuts down, so their code and data are never freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        os.register_at_fork(after_in_child=self._restart)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._restart)
 
     def _set(self, offset: int, value: int) -> None:
         self._words[offset // 8] = value
