@@ -59,6 +59,7 @@ class Fusion:
         self.jobs: list[Job] = []
         self._lazies: dict[Value, Lazy] = {}
         self._homes: dict[Value, Term] = {}
+        self._origins: dict[Term, dict[str, None]] = {}
 
         places = []
         for position, value in enumerate([*graph.inputs.values(), *graph.outputs.values()]):
@@ -80,10 +81,23 @@ class Fusion:
                 self._lazies[value] = (
                     self._known(value) if value in leaves else getattr(self, f"_{value.op}")(value)
                 )
+                self._note_origins(value)
                 if value not in leaves and (not enabled or self._must_store(value)):
                     self.stored(value)
         for value, place in outputs:
             self._write(self._lazies[value], place)
+
+    def _note_origins(self, value: Value) -> None:
+        lazy = self._lazies[value]
+        if not lazy.is_stored and not value.is_constant:
+            sources = [self._lazies[source].term for source in value.inputs if source in self._lazies]
+            earlier = {name: None for term in sources for name in self._origins.get(term, ())}
+            self._origins.setdefault(lazy.term, {**earlier, value.origin: None})
+
+    def origins(self, job: Job) -> list[str]:
+        """The operators, or a model's nodes, whose work is in a job."""
+        found = (name for one in (*job.earlier, job) for name in self._origins.get(one.term, ()))
+        return list(dict.fromkeys(filter(None, found)))
 
     def _must_store(self, value: Value) -> bool:
         lazy, ownership = self._lazies[value], self.ownership
@@ -422,6 +436,7 @@ class Fusion:
         operands = tuple(self.unanchored(source, repeated=True).term for source in value.inputs)
         place = self._reshaped_home(value) or self.new_place(Strided.dense(value.shape), value.dtype)
         self.jobs.append(Job(value.shape, Term("operands", value.dtype, operands), place, Ordered(value)))
+        self._origins[self.jobs[-1].term] = {value.origin: None}
         return Lazy(place, value.shape)
 
     _sort = _merge = _search = _scatter = _combine = _regions = _suppress = _scan

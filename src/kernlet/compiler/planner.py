@@ -34,7 +34,7 @@ from kernlet.graph.tracing import Graph, require, tracing
 from kernlet.graph.value import Value
 from kernlet.ir.target import Target
 from kernlet.kernels.emitter import Built
-from kernlet.kernels.terms import Job, Storage
+from kernlet.kernels.terms import Contraction, Job, Storage
 from kernlet.runtime.plan import ALIGNMENT, Check, Plan, Port, Step, Temporary
 from kernlet.runtime.size_table import SizeTable
 
@@ -88,7 +88,7 @@ def schedule(
             graph = siblings.joined(graph)
         graph = precision.lowered(graph, target, half)
         graph = graph.rewritten(lambda node: lower.for_target(node, target))
-        jobs = Fusion(graph, target, views or {}, "fusion" not in without).jobs
+        jobs = (fusion := Fusion(graph, target, views or {}, "fusion" not in without)).jobs
         if (target.has_warps or not target.work_groups) and "attention" not in without:
             jobs = attention.joined(jobs, lower.skeletons(target).can_join)
         for job in jobs:
@@ -99,7 +99,10 @@ def schedule(
                     "got a tensor of {} elements, expected fewer than 2**31 on a GPU",
                     count,
                 )
-        return [(job, lower.kernels(job, target)) for job in jobs]
+        return [
+            (job, [built._replace(origins=fusion.origins(job)) for built in lower.kernels(job, target)])
+            for job in jobs
+        ]
 
 
 def plan(
@@ -149,6 +152,8 @@ def plan(
                 table.add(operations),
                 table.add(traffic),
                 None if job.repeats is None else table.add(job.repeats),
+                job.anchor.x.dtype.name if isinstance(job.anchor, Contraction) else "",
+                built.origins,
             )
         )
 

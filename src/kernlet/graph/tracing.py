@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kernlet.core.errors import UnsupportedError, ValidationError
 from kernlet.core.sizes import Size
-from kernlet.graph.value import Value, in_order, next_serial
+from kernlet.graph.value import Value, in_order, next_serial, origin
 
 
 class Check(NamedTuple):
@@ -71,8 +71,14 @@ class Graph:
         order = in_order(self.outputs.values())
         uses = Counter([*self.outputs.values(), *(source for value in order for source in value.inputs)])
         for value in order:
-            rebuilt = value.with_inputs([new[source] for source in value.inputs])
-            replacement = rule(rebuilt) if only is None or value in only else None
+            rebuilt, token = (
+                value.with_inputs([new[source] for source in value.inputs]),
+                origin.set(value.origin),
+            )
+            try:
+                replacement = rule(rebuilt) if only is None or value in only else None
+            finally:
+                origin.reset(token)
             new[value] = rebuilt if replacement is None else replacement
             assert new[value].dtype is value.dtype and new[value].rank == value.rank
             if uses[value] > 1:
@@ -102,12 +108,13 @@ def subject(name: str) -> Iterator[None]:
     if _subject.get():
         yield
         return
-    token = _subject.set(name)
+    token, earlier = _subject.set(name), origin.set(name)
     try:
         yield
     except (ValidationError, UnsupportedError) as error:
         raise type(error)(f"{name}: {error}") from None
     finally:
+        origin.reset(earlier)
         _subject.reset(token)
 
 

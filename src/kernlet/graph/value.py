@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from kernlet.core.dtypes import DType
@@ -12,12 +13,24 @@ from kernlet.core.sizes import Shape, Size
 
 VIEWS = frozenset({"reshape", "transpose", "slice", "expand"})
 next_serial = itertools.count().__next__
+origin: ContextVar[str] = ContextVar("origin", default="")  # the operator or the model's node being built
 
 
 class Value:
     """Immutable. Made by the functions of `primitives`, which say what each `op` and its `attrs` mean."""
 
-    __slots__ = ("attrs", "dtype", "folded", "inputs", "is_constant", "op", "quant", "serial", "shape")
+    __slots__ = (
+        "attrs",
+        "dtype",
+        "folded",
+        "inputs",
+        "is_constant",
+        "op",
+        "origin",
+        "quant",
+        "serial",
+        "shape",
+    )
 
     def __init__(
         self,
@@ -41,6 +54,7 @@ class Value:
         )
         self.folded: Any = NotImplemented  # the memo of `fold.known`
         self.serial = next_serial()  # tells what a branch or a loop makes from what it finds
+        self.origin = origin.get()  # for profiles
 
     @property
     def rank(self) -> int:
@@ -52,7 +66,9 @@ class Value:
     def with_inputs(self, inputs: Sequence[Value]) -> Value:
         if all(new is old for new, old in zip(inputs, self.inputs, strict=True)):
             return self
-        return Value(self.op, inputs, self.shape, self.dtype, self.attrs, self.quant)
+        rebuilt = Value(self.op, inputs, self.shape, self.dtype, self.attrs, self.quant)
+        rebuilt.origin = self.origin
+        return rebuilt
 
     # Shorthand for the primitives of the same meaning: one type on both sides, no regard for quantization.
 

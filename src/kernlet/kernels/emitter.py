@@ -28,6 +28,7 @@ class Built(NamedTuple):
     kernel: Kernel
     storages: list[Storage]  # for each of the kernel's buffers
     work: Size  # roughly, in cycles of one CPU core
+    origins: Sequence[str] = ()  # see `Fusion.origins`
 
 
 class Emitter(Builder):

@@ -17,7 +17,7 @@ from kernlet.core import dtypes
 from kernlet.core.errors import ValidationError
 from kernlet.core.sizes import STEP, THREADS
 from kernlet.runtime import arena, size_table
-from kernlet.runtime.plan import Plan, Port
+from kernlet.runtime.plan import Plan, Port, Step
 
 T = TypeVar("T")
 
@@ -47,11 +47,16 @@ class Bound:
         return make and make(self._inputs, self.results, self._plan.in_place)
 
     @cached_property
-    def steps(self) -> list[tuple[str, int, int]]:
-        """For each launch: its name, operations and traffic."""
+    def demands(self) -> list[tuple[Step, int, int]]:
+        """For each launch: its step, operations and traffic."""
         sizes = list(self._sizes)
         order = _in_running_order(self._plan, self._plan.steps, sizes)
-        return [(step.name, sizes[step.operations], sizes[step.traffic]) for step in order]
+        return [(step, sizes[step.operations], sizes[step.traffic]) for step in order]
+
+    @property
+    def steps(self) -> list[tuple[str, int, int]]:
+        """The same with the steps' names."""
+        return [(step.name, operations, traffic) for step, operations, traffic in self.demands]
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:

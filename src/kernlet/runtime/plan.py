@@ -40,6 +40,8 @@ class Step(NamedTuple):
     operations: int  # for profiles: the arithmetic and the bytes that its job cannot do without
     traffic: int
     repeats: int | None  # neighbours that have a count are the body of a loop
+    multiplies: str  # for profiles: the type of a contraction's operands
+    origins: Sequence[str]  # and the operators or nodes whose work it does
 
 
 class Temporary(NamedTuple):
