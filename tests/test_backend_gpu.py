@@ -210,7 +210,7 @@ def test_a_missing_driver_says_what_to_install(spec, tmp_path):
             print(error)
     """
     nowhere = dict.fromkeys(["OCL_ICD_VENDORS", "__EGL_VENDOR_LIBRARY_FILENAMES"], str(tmp_path))
-    assert "install your GPU's" in run_python(code, OCL_ICD_FILENAMES="", **nowhere)
+    assert "install your GPU's" in run_python(code, OCL_ICD_FILENAMES="", CUDA_VISIBLE_DEVICES="", **nowhere)
 
 
 @pytest.mark.parametrize("spec", OPENCL)

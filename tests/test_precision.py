@@ -21,8 +21,8 @@ def any_cpu_rounds(monkeypatch, empty_cache):
     monkeypatch.setattr(precision, "is_native", lambda *_: True)
 
 
-def rounded(x):
-    return np.asarray(x, np.float32).astype(ml_dtypes.bfloat16).astype(np.float64)
+def rounded(x, half=ml_dtypes.bfloat16):
+    return np.asarray(x, np.float32).astype(half).astype(np.float64)
 
 
 def run(function, x):
@@ -129,8 +129,8 @@ def test_a_device_rounds_only_if_it_has_the_arithmetic(device, name):
     x, w = floats(5, 32), floats(32, 8)
     info = kl.TensorInfo(x.shape, "float32")
     got = kl.configure(lambda x: kl.matmul(x, w), info, device=device, precision=name)(x)
-    rounds = f"dot_{name}_{name}" in device.target.intrinsics
-    np.testing.assert_allclose(got, rounded(x) @ rounded(w) if rounds else x @ w, **SUM_ERROR)
+    rounds = {f"dot_{name}_{name}", f"warp_matrix_{name}_{name}"} & device.target.intrinsics
+    np.testing.assert_allclose(got, rounded(x, name) @ rounded(w, name) if rounds else x @ w, **SUM_ERROR)
 
 
 @pytest.mark.parametrize("name", ["int8", "float64", "fast", 16])

@@ -13,7 +13,8 @@ from test_gpu_kernels import convolve, exact, softmax
 import kernlet as kl
 from kernlet.core import dtypes as dt
 from kernlet.ir import warps
-from kernlet.kernels.warps import tiles
+from kernlet.kernels.warps import patches, tiles
+from kernlet.kernels.warps.patches import Patch
 from kernlet.kernels.warps.tiles import Tile
 
 OPERANDS = [(dt.float16,) * 2, (dt.bfloat16,) * 2, (dt.int8, dt.int8), (dt.int8, dt.uint8)]
@@ -33,10 +34,6 @@ def card(request, monkeypatch):
 def sixteenths(*shape, seed=0):
     """Numbers that halves hold exactly, as float32 does their sums of products."""
     return integers(*shape, low=-16, high=16, seed=seed).astype(np.float32) / 16
-
-
-def rounded(x, half=np.float16):
-    return x.astype(half).astype(np.float32)
 
 
 def run(function, inputs, device, precision="float16"):
@@ -78,17 +75,27 @@ def test_a_convolution_by_each_kind_of_tile(card, monkeypatch, tile, depth, taps
     assert kernels == ["matrices"]
 
 
-@pytest.mark.parametrize(("stride", "width", "tile"), [(1, 6, Tile(4, 2, 1, 1, 2)), (2, 7, Tile(2, 1, 2, 1))])
-def test_a_depthwise_layer_joins_the_pointwise_one_after_it(card, monkeypatch, stride, width, tile):
-    only(tile, monkeypatch)
-    x, taps, w = sixteenths(2, 40, 5, width), sixteenths(40, 1, 3, 3), sixteenths(24, 40, 1, 1)
+@pytest.mark.parametrize(
+    ("stride", "taps", "height", "patch"),
+    [
+        (1, 3, 11, Patch((4, 4), (2, 2), Tile(2, 3, 2, 1))),
+        (2, 5, "height", Patch((3, 2), (3, 1), Tile(1, 1, 2, 2))),
+    ],
+    ids=str,
+)
+def test_a_depthwise_layer_joins_the_dense_one_before_it(card, monkeypatch, stride, taps, height, patch):
+    monkeypatch.setattr(patches, "ranked", lambda *_: [patch])
+    w, bias, filters = sixteenths(52, 24, 1, 1), sixteenths(52), sixteenths(52, 1, taps, taps)
 
     def block(x):
-        return kl.conv2d(kl.conv2d(x, taps, stride=stride, padding=1, groups=40, activation="relu"), w)
+        wide = kl.conv2d(x, w, bias, activation="relu")
+        return kl.conv2d(wide, filters, stride=stride, padding=taps // 2, groups=52)
 
-    got, kernels = run(block, [x], card)
-    np.testing.assert_array_equal(got, convolve(rounded(np.maximum(convolve(x, taps, stride, 1, 40), 0)), w))
-    assert kernels == ["depthwise,"]
+    program = kl.configure(block, kl.TensorInfo((2, 24, height, 7)), device=card, precision="float16")
+    for x in (sixteenths(2, 24, rows, 7) for rows in ([height] if height == 11 else [1, 13])):
+        wide = np.maximum(convolve(x, w) + bias[:, None, None], 0)
+        np.testing.assert_array_equal(program(x), convolve(wide, filters, stride, taps // 2, 52))
+        assert len(program.bind([x]).steps) == 1
 
 
 @pytest.mark.parametrize(("length", "heads", "depth"), [(19, 3, 20), (72, 8, 72)])

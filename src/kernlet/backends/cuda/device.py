@@ -17,6 +17,7 @@ from kernlet.backends.cuda.api import ADVICE, Context, check, cu
 from kernlet.backends.cuda.features import features
 from kernlet.backends.cuda.graphs import Graph
 from kernlet.backends.device import Device, Launch
+from kernlet.backends.gpu import watchdog
 from kernlet.backends.gpu.device import STAGING_BYTES, WIDEST_ACCESS, GpuDevice, Memory
 from kernlet.backends.gpu.limits import Limits, registers
 from kernlet.core.errors import DeviceError
@@ -65,6 +66,7 @@ class CudaDevice(GpuDevice):
             shared_bytes=_attribute(gpu, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             allocations=64,
             allocation_bytes=check(cu.cuDeviceTotalMem(gpu), "describe a GPU"),
+            launch_work=watchdog.UNWATCHED,
         )
         self.capability, self._units = _capability(gpu), _attribute(gpu, "MULTIPROCESSOR_COUNT")
         version = check(cu.cuDriverGetVersion(), "tell its version")

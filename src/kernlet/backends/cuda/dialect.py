@@ -23,15 +23,28 @@ _TEMPLATES = {
     **{"abs": "fabs({0})", "rint": "rint({0})", "fma": "fma({0}, {1}, {2})"},
     "commit_copies": 'asm volatile("cp.async.commit_group;" ::: "memory")',
     "await_copies": 'asm volatile("cp.async.wait_group {0};" ::: "memory")',
-    "await_earlier": 'asm volatile("griddepcontrol.wait;" ::: "memory")',
+    # The next kernel starts only now: any further ahead, kernels that merely wait would crowd the device.
+    "await_earlier": 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory")',
 }
-_START_NEXT = '  asm volatile("griddepcontrol.launch_dependents;");'
 _SHARED_ALIGNMENT = 128
+_USUAL_PERCENT, _DRIVERS_CHOICE = 25, -1
+_UNIT_ITEMS = 2048
 
 
 def generate(kernel: Kernel, target: Target, features: Features) -> str:
     kernel = lower(kernel, target, REWRITES)
-    return _CudaC(overlap.with_wait(kernel, target) if features.overlaps else kernel, features).source()
+    printer = _CudaC(overlap.with_wait(kernel, target) if features.overlaps else kernel, features)
+    percent = _shared_percent(kernel, printer.shared_bytes, target)
+    return f"{SHARED_NOTE}{printer.shared_bytes} {percent}\n{printer.source()}"
+
+
+def _shared_percent(kernel: Kernel, shared_bytes: int, target: Target) -> int:
+    """Kernels overlap better if they split a unit's cache alike, so all do that lose no groups by it."""
+    groups = _UNIT_ITEMS // kernel.group_size
+    if isinstance(kernel.tasks, int):
+        groups = min(groups, -(-kernel.tasks // target.compute_units))
+    fits = 100 * groups * shared_bytes <= _USUAL_PERCENT * target.unit_shared_bytes
+    return _USUAL_PERCENT if fits else _DRIVERS_CHOICE
 
 
 class _CudaC(PointerPrinter):
@@ -41,10 +54,16 @@ class _CudaC(PointerPrinter):
     def __init__(self, kernel: Kernel, features: Features) -> None:
         super().__init__(kernel, {**_TEMPLATES, **features.intrinsics}, features.templates)
         self._features = features
+        self.shared_bytes = 0
+        self._offsets: dict[Buffer, int] = {}
+        for array in kernel.arrays:
+            if array.space == "shared":
+                self._offsets[array] = self.shared_bytes + -self.shared_bytes % _SHARED_ALIGNMENT
+                self.shared_bytes = self._offsets[array] + array.length * array.dtype.size
 
     def source(self) -> str:
         """Shared memory is sized by the launch, since only then can there be more than 48 KiB."""
-        kernel, shared_bytes = self.kernel, 0
+        kernel = self.kernel
         parameters = [f"{self.type(self.stored(one))}* {self.buffers[one]}" for one in kernel.buffers]
         parameters += ["int first", *(f"int n{n}" for n in range(len(kernel.sizes)))]
         lines = [
@@ -53,17 +72,14 @@ class _CudaC(PointerPrinter):
             f"  extern __shared__ __align__({_SHARED_ALIGNMENT}) uchar shared[];",
             "  int group = first + blockIdx.x, item = threadIdx.x;",
             f"  __builtin_assume(item < {kernel.group_size});",
-            *[_START_NEXT] * self._features.overlaps,
         ]
         for array in kernel.arrays:
             element, name = self.type(self.stored(array)), self.buffers[array]
             if array.space == "private":
                 lines.append(f"  __align__(16) {element} {name}[{max(array.length, 1)}];")
-                continue
-            shared_bytes += -shared_bytes % _SHARED_ALIGNMENT
-            lines.append(f"  {element}* {name} = ({element}*)(shared + {shared_bytes});")
-            shared_bytes += array.length * array.dtype.size
-        return "\n".join([f"{SHARED_NOTE}{shared_bytes}", *lines, *self.statements(kernel.body), "}\n"])
+            else:
+                lines.append(f"  {element}* {name} = ({element}*)(shared + {self._offsets[array]});")
+        return "\n".join([*lines, *self.statements(kernel.body), "}\n"])
 
     def expression(self, instr: Instr) -> str:
         args = [self.name(arg) for arg in instr.args]

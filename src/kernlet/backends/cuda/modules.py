@@ -13,8 +13,8 @@ from kernlet.backends.cuda.api import EXTRA_ADVICE, Context, check, cu
 from kernlet.core.errors import DeviceError
 
 KERNEL_NAME = "kernel"
-SHARED_NOTE = "// bytes of shared memory: "  # the first line of a source
-_HEADER = struct.Struct("<II")  # before each kernel's code: its length, and the bytes of shared memory
+SHARED_NOTE = "// shared bytes, and percent of the cache for them: "  # starts a source
+_HEADER = struct.Struct("<iii")  # before each kernel's code: its length, and those two
 _OPTIONS = (b"--fmad=false", b"--device-as-default-execution-space", b"--disable-warnings")
 
 
@@ -44,7 +44,8 @@ def _compiled(prelude: str, capability: int, source: str) -> bytes:
         check(nvrtc.nvrtcGetCUBIN(program, code), "give a kernel's code")
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    return _HEADER.pack(len(code), int(source.partition("\n")[0].removeprefix(SHARED_NOTE))) + code
+    shared = source.partition("\n")[0].removeprefix(SHARED_NOTE).split()
+    return _HEADER.pack(len(code), *map(int, shared)) + code
 
 
 class Function(NamedTuple):
@@ -59,13 +60,17 @@ class Module:
         self.functions: list[Function] = []
         end = 0
         while end < len(code):
-            length, shared_bytes = _HEADER.unpack_from(code, end)
+            length, shared_bytes, percent = _HEADER.unpack_from(code, end)
             end += _HEADER.size + length
             module = check(cu.cuModuleLoadData(bytes(code[end - length : end])), "load a kernel")
             context.release_with(self, _unload, module)
             handle = check(cu.cuModuleGetFunction(module, KERNEL_NAME.encode()), "load a kernel")
-            most_shared = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(cu.cuFuncSetAttribute(handle, most_shared, shared_bytes), "give a kernel its shared memory")
+            for name, value in (
+                ("MAX_DYNAMIC_SHARED_SIZE_BYTES", shared_bytes),
+                ("PREFERRED_SHARED_MEMORY_CARVEOUT", percent),
+            ):
+                attribute = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+                check(cu.cuFuncSetAttribute(handle, attribute, value), "give a kernel its shared memory")
             self.functions.append(Function(handle, shared_bytes))
 
 

@@ -14,16 +14,16 @@ from kernlet.ir.warps import matrix_name
 from kernlet.kernels import gpu, terms
 from kernlet.kernels.emitter import Built, Emitter
 from kernlet.kernels.gpu import ladder
+from kernlet.kernels.gpu.operands import CHANNELS
 from kernlet.kernels.terms import UNPACKED, Contraction, Job
-from kernlet.kernels.warps import attention, tiles
+from kernlet.kernels.warps import attention, filtered, tiles
 from kernlet.kernels.warps.direct import Sums
-from kernlet.kernels.warps.product import UNIT_BYTES, Product, packed
+from kernlet.kernels.warps.product import Product, packed
 from kernlet.kernels.warps.staged import StagedSums
 
 _MOST_ROWS_UNPACKED = 512  # more repay a kernel that packs weights which are not constant
-_MOST_SOURCE_TAPS = 9
-_MOST_CHAINED_CHANNELS = 320  # each further group of channels computes the source again
-_FEW_INPUTS = 1 << 18  # with no more, a launch takes longer than that
+_MOST_FILTER_TAPS, _MOST_FILTER_REACH = 25, 7
+_MOST_FILTERED_BYTES = 512  # of the depth of a dense layer, whose weights then stay in registers
 
 
 def _multiplies(w_type: dt.DType, x_type: dt.DType, target: Target) -> bool:
@@ -46,28 +46,29 @@ def pack_weights(node: Value, target: Target) -> tuple[Value, Any]:
 
 
 def can_chain(source: Contraction, spec: Contraction, target: Target) -> bool:
-    """Whether a pointwise kernel should compute the depthwise one before it as it reads its input."""
-    if not _is_served(spec, target):
-        return not _is_served(source, target) and gpu.can_chain(source, spec, target)
-    leading = len(spec.x_shape) - 3
+    """Whether a depthwise kernel should compute the dense one before it as it reads its input."""
+    if not _is_served(source, target):
+        return not _is_served(spec, target) and gpu.can_chain(source, spec, target)
+    length = math.prod(source.taps) * source.x_shape[-1]
     return (
-        spec.tile != UNPACKED
-        and spec.weights.view is not None
-        and source.depthwise
-        and source.source is None
-        and math.prod(source.taps) <= _MOST_SOURCE_TAPS
-        and terms.cost(source.x) <= 2
-        and spec.is_pointwise
-        and all(stride == 0 for one in (source, spec) for stride in one.weights.strides[:leading])
-        and sizes.divides(UNIT_BYTES // spec.x.dtype.size, spec.x_shape[-1])
-        and (
-            sizes.at_most(2 * spec.weights.view.shape[leading + 2], _MOST_CHAINED_CHANNELS)
-            or sizes.at_most(sizes.product(spec.x_shape), _FEW_INPUTS)
+        spec.depthwise
+        and source.tile != UNPACKED
+        and math.prod(spec.taps) <= _MOST_FILTER_TAPS
+        and all(
+            (taps - 1) * step < _MOST_FILTER_REACH
+            for taps, step in zip(spec.taps, spec.dilations, strict=True)
         )
+        and isinstance(length, int)
+        and length * source.x.dtype.size <= _MOST_FILTERED_BYTES
+        and isinstance(spec.x_shape[-1], int)
+        and spec.x_shape[-1] % CHANNELS == 0
+        and spec.x.dtype.size <= 4
     )
 
 
 def contract_kernels(job: Job, target: Target) -> list[Built]:
+    if job.anchor.source and _is_served(job.anchor.source, target):
+        return filtered.kernels(job, target)
     if not _is_served(job.anchor, target):
         return gpu.contract_kernels(job, target)
     if job.earlier:
@@ -93,9 +94,8 @@ def _likely(product: Product, scale: int) -> tiles.Problem:
         ladder.likely(sizes.ceil_div(product.channels, tiles.FILTERS), 4, scale),
         ladder.likely(product.steps, 4, scale),
         math.prod(spec.taps),
-        math.prod(spec.source.taps) if spec.source else product.lanes if product.gathers else 1,
-        math.gcd(sizes.common_factor(product.source_pixels[-1]), 4) if spec.source else 0,
-        product.is_packed and not spec.source,
+        product.lanes if product.gathers else 1,
+        product.is_packed,
         product.copies_input,
         terms.cost(job.term),
         sum(term.dtype.size for term in (job.out, *operands)),
@@ -107,7 +107,6 @@ def _build(product: Product, tile: tiles.Tile, target: Target, condition: Size) 
     extents = [sizes.ceil_div(product.pixels, tile.rows), sizes.ceil_div(product.channels, tile.columns)]
     b.kernel.group_size, b.kernel.tasks = tile.group_size, product.images * sizes.product(extents) * condition
     *image, row, column = b.unravel(b.id("group"), [*product.image_shape, *extents])
-    (StagedSums if tile.stages else Sums)(b, product, tile, image, row, column).finish()
-    kind = "depthwise, matrices" if spec.source else "matrices"
-    name = f"{kind} {spec.taps} {product.depth} to {job.shape} tile {tuple(tile)}"
+    (StagedSums if tile.stages else Sums)(b, product, tile, image, column).finish(row)
+    name = f"matrices {spec.taps} {product.depth} to {job.shape} tile {tuple(tile)}"
     return b.built(name, sizes.product(job.shape) * (product.steps + terms.cost(job.term)))

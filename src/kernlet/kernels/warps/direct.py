@@ -31,23 +31,21 @@ class _Result(NamedTuple):
 
 
 class Sums:
-    """One group's tile. Making it starts the loads that need not wait, and `finish` does the rest."""
+    """A column of tiles. Making it starts the loads that need not wait, and `finish` does a tile."""
 
     def __init__(
-        self, b: Emitter, product: Product, tile: Tile, image: Sequence[Instr], row: Instr, column: Instr
+        self, b: Emitter, product: Product, tile: Tile, image: Sequence[Instr], column: Instr
     ) -> None:
         self.b = b
         self.product = product
         self.tile = tile
         self.image = image
-        self.first_pixel, self.first_pair = row * tile.rows, column * (tile.columns // 2)
-        warp, self.lane = b.unravel(b.id("item"), (tile.group_size // WARP, WARP))
-        self.quad, self.member = b.unravel(self.lane, (WARP // QUAD, QUAD))
+        self.first_pair = column * (tile.columns // 2)
+        warp, lane = b.unravel(b.id("item"), (tile.group_size // WARP, WARP))
+        self.quad, self.member = b.unravel(lane, (WARP // QUAD, QUAD))
         self.share, self.down, self.across = b.unravel(warp, (tile.team_size, tile.down, tile.across))
         if tile.shared_bytes:
             self.shared = b.array(dt.int32, tile.shared_bytes // 4, "shared")
-        zero = b.const(0, product.sum_type, 4)
-        self.totals = [[b.var(zero) for _ in range(tile.pixels)] for _ in range(tile.filters)]
         self._start()
 
     def _start(self) -> None:
@@ -55,8 +53,10 @@ class Sums:
         if sizes.at_most(self.product.steps, self._at_once):
             self._early_weights = self._weights(self.b.value(0))
 
-    def finish(self) -> None:
-        tile = self.tile
+    def finish(self, row: Instr) -> None:
+        b, tile = self.b, self.tile
+        self.first_pixel, zero = row * tile.rows, b.const(0, self.product.sum_type, 4)
+        self.totals = [[b.var(zero) for _ in range(tile.pixels)] for _ in range(tile.filters)]
         is_small = 4 * tile.pixels * tile.filters <= _MOST_SUMS_BESIDE_OPERANDS
         self.results = self._results() if is_small and not tile.stages else []
         self._sum()
@@ -73,10 +73,7 @@ class Sums:
     # Among the group's pixels and pairs of filters
 
     def pixel(self, block: Operand, row: Operand) -> Instr:
-        """The work-item that computes a depthwise source has neighbours."""
-        b, count = self.b, self.tile.pixels
-        block_step, row_step = (1, count) if self.product.spec.source else (PIXELS, 1)
-        return self.down * (PIXELS * count) + b.value(row) * row_step + b.value(block) * block_step
+        return (self.down * self.tile.pixels + block) * PIXELS + row
 
     def pair(self, run: Operand, within: int = 0) -> Instr:
         """A work-item's blocks of filters come in runs, whose channels are consecutive."""
@@ -106,8 +103,6 @@ class Sums:
     def _inputs(self, step: Instr, live: Instr | None) -> list[Instr]:
         b, product, tile = self.b, self.product, self.tile
         pixels = [self.first_pixel + self.pixel(block, self.quad) for block in range(tile.pixels)]
-        if product.spec.source:
-            return product.filtered_inputs(b, pixels[0], tile.pixels, step, self.member, live)
         places = (product.place(self.image, clamped(pixel, product.pixels, tile.rows)) for pixel in pixels)
         return [product.input(b, place, step, self.member, live) for place in places]
 

@@ -6,7 +6,6 @@ channels. A *unit* is so many bytes of a sum's depth, and a *step* one unit for 
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -20,7 +19,7 @@ from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.warps import QUAD
 from kernlet.kernels import normalize
 from kernlet.kernels.emitter import Emitter, Point
-from kernlet.kernels.gpu.operands import as_product, input_point, lanes_below, weights_vector
+from kernlet.kernels.gpu.operands import input_point, lanes_below, weights_vector
 from kernlet.kernels.terms import UNPACKED, Contraction, Job, Term
 from kernlet.kernels.words import permute_last, split_axis
 
@@ -53,10 +52,11 @@ def clamped(position: Instr, count: Size, multiple: int) -> Instr:
     return position if sizes.divides(multiple, count) else position.builder.min(position, count - 1)
 
 
-def _keeps_zero(term: Term) -> bool:
-    """Whether it is 0 where its load is switched off."""
-    converts = term.op == "apply" and term.attr in ("cast", "round_operand")
-    return _keeps_zero(term.args[0]) if converts else term.is_plain_load
+def _keeps_zero(point: Point, term: Term) -> bool:
+    """Whether it is 0 where its load is switched off. One element for all lanes is read whatever the mask."""
+    if term.op == "apply" and term.attr in ("cast", "round_operand"):
+        return _keeps_zero(point, term.args[0])
+    return term.is_plain_load and (point.mask is None or term.strides[point.axis] == 1)
 
 
 def _is_zero(term: Term) -> bool:
@@ -65,12 +65,12 @@ def _is_zero(term: Term) -> bool:
 
 def _or_zero(point: Point, term: Term, *conditions: Instr | None) -> Instr:
     value = point.vector(term)
-    for condition in () if _keeps_zero(term) else (point.mask, *conditions):
+    for condition in () if _keeps_zero(point, term) else (point.mask, *conditions):
         value = value if condition is None else point.b.select(condition, value, 0)
     return value
 
 
-def _read(spec: Contraction, point: Point, inside: Instr | None, live: Instr | None) -> Instr:
+def read(spec: Contraction, point: Point, inside: Instr | None, live: Instr | None) -> Instr:
     """The input, with its padding."""
     if inside is None or _is_zero(spec.fill):
         return _or_zero(point, spec.x, both(inside, live))
@@ -80,13 +80,13 @@ def _read(spec: Contraction, point: Point, inside: Instr | None, live: Instr | N
 class Product:
     """For each image, which has weights of its own: channels by steps times steps by pixels."""
 
-    def __init__(self, job: Job) -> None:
-        self.source_pixels = job.shape[:-1]  # the axes of the pixels before any were merged
+    def __init__(self, job: Job, merges_axes: bool = True) -> None:
         self.is_packed = job.anchor.tile != UNPACKED
-        self.job = job = normalize.contract_job(job) if self.is_packed else job
+        merges_axes &= self.is_packed
+        self.job = job = normalize.contract_job(job) if merges_axes else job
         self.spec: Contraction = job.anchor
         spec, own = self.spec, len(job.shape) - 3
-        if self.is_packed:  # leading axes that share their weights count as further pixels
+        if merges_axes:  # leading axes that share their weights count as further pixels
             own = max(
                 (axis + 1 for axis, stride in enumerate(spec.weights.strides) if stride != 0), default=0
             )
@@ -138,45 +138,14 @@ class Product:
         """The words of a unit."""
         spec = self.spec
         if not self.gathers:
-            return pack(_read(spec, *self.unit_point(b, place, step, member, live)))
+            return pack(read(spec, *self.unit_point(b, place, step, member, live)))
         elements = []
         for lane in range(self.lanes):
             number = (step * QUAD + member) * self.lanes + lane
             *tap, channel = b.unravel(number, (*spec.taps, sizes.maximum(self.depth, 1)))
             live = number < self.length
-            elements.append(_read(spec, *input_point(b, spec, place, tap, channel, 1, live), live))
+            elements.append(read(spec, *input_point(b, spec, place, tap, channel, 1, live), live))
         return pack(b.join(elements))
-
-    def filtered_inputs(
-        self, b: Emitter, first: Instr, count: int, step: Instr, member: Instr, live: Instr | None
-    ) -> list[Instr]:
-        """Units of consecutive pixels, from the depthwise source. Neighbours in a row share their loads."""
-        source, lanes, width = self.spec.source, self.lanes, self.source_pixels[-1]
-        assert source is not None
-        run = math.gcd(count, sizes.common_factor(width))
-        starts = [clamped(first // run + n, self.pixels // run, 1 << 30) * run for n in range(count // run)]
-        places = [b.unravel(start, self.source_pixels) for start in starts]
-        places = [[*place[:-1], place[-1] + n] for place in places for n in range(run)]
-        unit, units, dtype = step * QUAD + member, self.depth // lanes, dt.sum_type(source.x.dtype)
-        live = live if sizes.divides(QUAD, units) else unit < units
-        totals = [b.const(0, dtype, lanes)] * count
-        loaded: dict[tuple[int, int, int], Instr] = {}
-        for number, tap in enumerate(itertools.product(*map(range, source.taps))):
-            w = weights_vector(b, source, places[0][:-2], unit + number * units, lanes, live).cast(dtype)
-            for n, place in enumerate(places):
-                key = n // run, tap[0], n % run * source.strides[1] + tap[1] * source.dilations[1]
-                if key not in loaded:
-                    point, inside = input_point(b, source, place, tap, unit * lanes, lanes, live)
-                    loaded[key] = _read(source, point, inside, live).cast(dtype)
-                totals[n] = b.fma(loaded[key], w, totals[n])
-        inputs = []
-        for n, total in enumerate(totals):
-            place = self.place([], starts[n // run] + n % run)
-            point, _ = input_point(b, self.spec, place, (0, 0), unit * lanes, lanes, live)
-            point.values |= as_product(self.spec.x, total)
-            words = pack(point.vector(self.spec.x))
-            inputs.append(words if live is None else b.select(live, words, 0))
-        return inputs
 
     # The weights
 

@@ -22,8 +22,7 @@ class Problem(NamedTuple):
     vectors: int  # blocks of filters
     steps: int  # of each sum
     taps: int
-    input_loads: int  # for a unit of the input: more where it is gathered or made by a depthwise source
-    neighbours: int  # pixels that share the loads of such a source; 0 without one
+    input_loads: int  # for a unit of the input: more where it spans taps
     may_stage: bool
     copies_input: bool
     epilogue: int  # its cost
@@ -91,7 +90,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
 
 
 def _direct(problem: Problem) -> Iterator[Tile]:
-    widths = (1, 2, 3, 4, 5, 6, 10) if problem.neighbours else (1, 2, 3, 4, 6)
+    widths = (1, 2, 3, 4, 5, 6)
     teams = {-(-problem.steps // trips) for trips in range(1, 13)} | {1, 2, 4, 8, 16}
     for team_size in sorted(size for size in teams if size <= min(problem.steps, 16)):
         trips = -(-problem.steps // team_size)
@@ -115,15 +114,20 @@ def _staged(problem: Problem) -> Iterator[Tile]:
     ):
         count = -(-problem.steps // (team_size * steps))
         gathers_few = problem.input_loads == 1 or pixels * steps <= 4 * across
-        if team_size * steps <= problem.steps and 4 <= down * across * team_size <= 8 and gathers_few:
+        copies_evenly = min(pixels * down * PIXELS, filters * across * FILTERS) * steps >= 8 * down * across
+        if (
+            copies_evenly
+            and team_size * steps <= problem.steps
+            and 4 <= down * across * team_size <= 8
+            and gathers_few
+        ):
             for stages in sorted({min(most, count + (count > 1)) for most in (2, 3, 4)}):
                 yield Tile(pixels, filters, down, across, team_size, steps, stages)
 
 
 def _registers(problem: Problem, tile: Tile) -> int:
     sums, operands = 4 * tile.pixels * tile.filters, 4 * tile.pixels + 8 * tile.filters
-    source = 16 * tile.pixels + 56 * tile.steps if problem.neighbours else 0
-    return 16 + sums + source + (operands + 16 if tile.stages else operands * tile.steps * 3 // 4)
+    return 16 + sums + (operands + 16 if tile.stages else operands * tile.steps * 3 // 4)
 
 
 def cycles(problem: Problem, tile: Tile, target: Target) -> float:
@@ -136,8 +140,7 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     inputs, weights, from_shared = float(tile.pixels * problem.input_loads), 2.0 * tile.filters, 0.0
     if tile.stages:
         inputs, weights, from_shared = inputs / tile.across, weights / tile.down, tile.pixels + weights
-    arithmetic = 170 * tile.pixels if problem.neighbours else 0
-    per_step = 2 * blocks + from_shared + 3 * weights + inputs * (4 + 6 * (problem.taps > 1)) + arithmetic
+    per_step = 2 * blocks + from_shared + 3 * weights + inputs * (4 + 6 * (problem.taps > 1))
     finishing = 60 + 4 * blocks * (problem.epilogue + 2) / tile.team_size + 6 * blocks * (tile.team_size > 1)
     instructions = trips * per_step + finishing
     by_shared = target.unit_shared_bytes // max(tile.shared_bytes, 1)
