@@ -152,8 +152,12 @@ def _race(name, size, meeting, turn, with_profile, folder):
         times = f"{ours * 1e6:7.1f} us against {theirs * 1e6:7.1f}: {theirs / ours:.2f} times"
         print(f"{f'{name} {size}':16} {times}; errors {errors[0]:.1e} and {errors[1]:.1e}", flush=True)
         if is_alone:
-            print(f"  first result in {starts[0]:.1f} s against {starts[1]:.1f}: {starts[1] / starts[0]:.1f} times")
-        for kernel, _, _, taken in profile(work.program, [work.x.numpy()]) if with_profile and work.program else ():
+            print(
+                f"  first result in {starts[0]:.1f} s against {starts[1]:.1f}: {starts[1] / starts[0]:.1f} times"
+            )
+        for kernel, _, _, taken in (
+            profile(work.program, [work.x.numpy()]) if with_profile and work.program else ()
+        ):
             print(f"  {taken * 1e6:7.1f} us  {kernel}")
 
 

@@ -96,7 +96,6 @@ def _likely(product: Product, scale: int) -> tiles.Problem:
         math.prod(spec.taps),
         product.lanes if product.gathers else 1,
         product.is_packed,
-        product.copies_input,
         terms.cost(job.term),
         sum(term.dtype.size for term in (job.out, *operands)),
     )

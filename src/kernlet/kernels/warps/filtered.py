@@ -69,8 +69,6 @@ def kernels(job: Job, target: Target) -> list[Built]:
             *(spec.taps, spec.strides, spec.dilations),
             tuple(size if isinstance(size, int) else 0 for size in spec.x_shape[-3:-1]),
             _held_part(spec.x).dtype.size,
-            terms.cost(spec.x),
-            terms.cost(job.term),
         )
 
     def build(job: Job, patch: Patch, condition: Size) -> Built:

@@ -14,7 +14,7 @@ from kernlet.kernels.gpu.operands import CHANNELS
 from kernlet.kernels.warps import tiles
 from kernlet.kernels.warps.tiles import Tile
 
-_LONGEST_SIDE = 32
+_SIDES = (1, 2, 3, 4, 6, 7, 8, 12, 14, 16, 28, 32)  # of a patch: products of the strips' sides
 _MOST_PRODUCTS = 144  # of a strip's vectors, each of which is code of its own
 
 
@@ -29,8 +29,6 @@ class Problem(NamedTuple):
     dilations: tuple[int, int]
     inner_extents: tuple[int, ...]  # of the dense layer's result; 0 where they are open
     inner_bytes: int  # of one of its elements
-    inner_epilogue: int
-    epilogue: int
 
     @property
     def pixels(self) -> int:
@@ -78,12 +76,7 @@ def ranked(problem: Problem, target: Target) -> list[Patch]:
 
 def _sides(size: int) -> list[int]:
     """Lengths that cover the size with little to spare."""
-    return [
-        n for n in range(1, min(size, _LONGEST_SIDE) + 1) if 8 * (-size % n) <= size and n in _ROUND | {size}
-    ]
-
-
-_ROUND = {1, 2, 3, 4, 6, 7, 8, 12, 14, 16, 28, 32}
+    return [n for n in sorted({*_SIDES, size}) if n <= min(size, _SIDES[-1]) and 8 * (-size % n) <= size]
 
 
 def _candidates(problem: Problem, target: Target) -> Iterator[Patch]:
@@ -109,7 +102,7 @@ def _candidates(problem: Problem, target: Target) -> Iterator[Patch]:
                 0.3 <= rounds <= 4
                 and math.prod((*strip, *problem.taps)) <= max(_MOST_PRODUCTS, math.prod(problem.taps))
                 and _shared_bytes(problem, patch) <= min(target.shared_bytes, 64 << 10)
-                and _registers(problem, patch) <= min(target.registers, 200)
+                and _registers(problem, patch) <= min(target.registers, 220)
             ):
                 yield patch
 
@@ -117,46 +110,25 @@ def _candidates(problem: Problem, target: Target) -> Iterator[Patch]:
 def _registers(problem: Problem, patch: Patch) -> int:
     tile = patch.tile
     dense = (8 * tile.filters + 4 * tile.pixels) * tile.steps + 4 * tile.filters * (tile.pixels + 1)
-    return 20 + max(dense, CHANNELS * (math.prod(problem.taps) + math.prod(patch.strip) + 2))
+    return 32 + max(dense, CHANNELS * (math.prod(problem.taps) + math.prod(patch.strip) + 2))
 
 
 def cycles(problem: Problem, patch: Patch, target: Target) -> float:
-    """As `tiles.cycles`."""
+    """A soft maximum of issuing, fetching and waiting. The constants are fitted to times on an NVIDIA H100."""
     tile, own = patch.tile, patch.tile.columns // CHANNELS
-    count = problem.images * -(-problem.vectors // own)
-    count *= math.prod(
+    places = math.prod(
         -(-size // extent) for size, extent in zip(problem.extents, patch.extents, strict=True)
     )
-    groups, warps, inner = (
-        -(-count // target.compute_units),
-        tile.group_size // WARP,
-        math.prod(region(problem, patch)),
-    )
-    trips, blocks = -(-inner // tile.rows), tile.pixels * tile.filters
-    loads = tile.pixels * problem.steps * problem.input_loads
-    dense = trips * (
-        2 * blocks * problem.steps + 6 * loads + blocks * (4 * problem.inner_epilogue - 8) + 25 * tile.pixels
-    )
-    strips, results = math.prod(patch.strips), math.prod(patch.strip)
-    rounds = -(-strips // (tile.group_size // own))
+    groups = -(-problem.images * places * -(-problem.vectors // own) // target.compute_units)
+    inner, strips = math.prod(region(problem, patch)), math.prod(patch.strips)
+    trips, loads = -(-inner // tile.rows), problem.steps * problem.input_loads
+    dense = trips * tile.pixels * (tile.filters * (1.7 * problem.steps + 21) + 19 * loads + 38)
     reads = _reach(problem, patch.strip, 0) * _reach(problem, patch.strip, 1)
-    strip = 8 * reads + results * CHANNELS * (math.prod(problem.taps) + problem.epilogue - 2) + 30
-    start = 90 + 2 * tile.filters * problem.steps
-    by_shared = target.unit_shared_bytes // _shared_bytes(problem, patch)
-    resident = max(min(65536 // (_registers(problem, patch) * tile.group_size), by_shared), 1)
-    needs = (
-        groups * (warps * (start + dense) + -(-strips * own // WARP) * strip) / 3,
-        groups
-        * warps
-        * (
-            7 * (trips * loads + 2 * tile.filters * problem.steps)
-            + 2 * math.prod(problem.taps)
-            + 3 * rounds * reads
-            + 4 * trips * blocks
-        ),
-        groups
-        * ((inner + tile.columns) * problem.steps * 64 + 2 * math.prod(patch.extents) * tile.columns)
-        / 40,
-        -(-groups // resident) * (2.5 * (start + dense + rounds * strip) + 500 * trips + 700),
+    strip = 10 * reads + math.prod(patch.strip) * CHANNELS * (math.prod(problem.taps) + 6) + 26
+    latency = 1.3 * (dense + -(-strips // (tile.group_size // own)) * strip) + 450 * trips + 900
+    needs = tile.group_size, _registers(problem, patch), _shared_bytes(problem, patch)
+    return math.hypot(
+        0.29 * groups * (tile.group_size // WARP * dense + -(-strips * own // WARP) * strip),
+        1.2 * groups * (inner + 2.3 * tile.columns) * problem.steps,
+        tiles.rounds(groups, *needs, target) * latency,
     )
-    return sum(need**2 for need in needs) ** (1 / 2)

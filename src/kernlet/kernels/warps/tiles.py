@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernlet.ir.target import Target
-from kernlet.ir.warps import WARP
+from kernlet.ir.warps import QUAD, WARP
 
 PIXELS, FILTERS = 8, 16  # of a block, which one instruction gives
 _STEP_BYTES = 64
 _REGISTERS = 65536  # of a compute unit
+_SHAPES = ((1, 1), (2, 1), (4, 1), (1, 2), (2, 2), (1, 4), (4, 2), (2, 4))  # of a group, in teams
+_SLABS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1))  # a team's size, and the steps of each member
 
 
 class Problem(NamedTuple):
@@ -24,7 +26,6 @@ class Problem(NamedTuple):
     taps: int
     input_loads: int  # for a unit of the input: more where it spans taps
     may_stage: bool
-    copies_input: bool
     epilogue: int  # its cost
     result_bytes: int  # that a result moves, with the epilogue's operands
 
@@ -78,56 +79,47 @@ def ranked(problem: Problem, target: Target) -> list[Tile]:
 def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
     yield Tile(1, 1, 1, 1)
     for tile in itertools.chain(_direct(problem), _staged(problem) if problem.may_stage else ()):
-        wasted = -problem.vectors % (tile.columns // FILTERS)
+        held = 4 * tile.pixels * tile.filters + 3 * (tile.pixels + 2 * tile.filters) * tile.steps
         if (
             2 * WARP <= tile.group_size <= min(target.max_group_size, 512)
             and tile.rows < 2 * max(problem.pixels, PIXELS)
-            and 3 * wasted <= problem.vectors
+            and 3 * (-problem.vectors % (tile.columns // FILTERS)) <= problem.vectors
             and tile.shared_bytes <= target.shared_bytes
-            and _registers(problem, tile) <= min(target.registers, _REGISTERS // tile.group_size)
+            and 16 + held
+            <= min(target.registers, _REGISTERS // (tile.group_size + -tile.group_size % (4 * WARP)))
         ):
             yield tile
 
 
 def _direct(problem: Problem) -> Iterator[Tile]:
-    widths = (1, 2, 3, 4, 5, 6)
     teams = {-(-problem.steps // trips) for trips in range(1, 13)} | {1, 2, 4, 8, 16}
     for team_size in sorted(size for size in teams if size <= min(problem.steps, 16)):
         trips = -(-problem.steps // team_size)
         depths = {trips} if trips <= 3 else {trips, 2, 4} if trips <= 12 else {2, 4}
         depths = {1, min(trips, 2)} if problem.input_loads > 1 else depths
-        shapes = [(1, 1), (2, 1), (4, 1), (1, 2), (2, 2), (1, 4)][
-            : 6 if team_size <= 4 else 1 + (team_size <= 8)
-        ]
-        for pixels, filters, (down, across), steps in itertools.product(
-            (1, 2, 4), widths, shapes, sorted(depths)
+        shapes = [(down, across) for down, across in _SHAPES[:6] if across == 1 or problem.input_loads == 1]
+        for pixels, filters, shape, steps in itertools.product(
+            (1, 2, 4), range(1, 7), shapes, sorted(depths)
         ):
-            if across == 1 or problem.input_loads == 1:
-                yield Tile(pixels, filters, down, across, team_size, steps)
+            yield Tile(pixels, filters, *shape, team_size, steps)
 
 
 def _staged(problem: Problem) -> Iterator[Tile]:
-    shapes = [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4)]
-    slabs = [(1, 1), (1, 2), (2, 1), (2, 2), (4, 1)]
-    for pixels, filters, (down, across), (team_size, steps) in itertools.product(
-        (2, 4, 8), (2, 4), shapes, slabs
-    ):
-        count = -(-problem.steps // (team_size * steps))
-        gathers_few = problem.input_loads == 1 or pixels * steps <= 4 * across
-        copies_evenly = min(pixels * down * PIXELS, filters * across * FILTERS) * steps >= 8 * down * across
-        if (
-            copies_evenly
-            and team_size * steps <= problem.steps
-            and 4 <= down * across * team_size <= 8
-            and gathers_few
-        ):
+    for pixels, filters, shape, slab in itertools.product((2, 4, 8), (2, 4), _SHAPES, _SLABS):
+        tile, steps = Tile(pixels, filters, *shape, *slab), math.prod(slab)
+        copies_evenly = min(tile.rows, tile.columns) * steps * QUAD >= tile.group_size
+        gathers_few = problem.input_loads == 1 or pixels * tile.steps <= 4 * tile.across
+        if copies_evenly and gathers_few and steps <= problem.steps and 4 <= tile.group_size // WARP <= 8:
+            count = -(-problem.steps // steps)
             for stages in sorted({min(most, count + (count > 1)) for most in (2, 3, 4)}):
-                yield Tile(pixels, filters, down, across, team_size, steps, stages)
+                yield tile._replace(stages=stages)
 
 
-def _registers(problem: Problem, tile: Tile) -> int:
-    sums, operands = 4 * tile.pixels * tile.filters, 4 * tile.pixels + 8 * tile.filters
-    return 16 + sums + (operands + 16 if tile.stages else operands * tile.steps * 3 // 4)
+def rounds(groups: int, group_size: int, registers: float, shared_bytes: int, target: Target) -> float:
+    """In which a compute unit gets through its groups. A last one that is not full counts in part."""
+    by_shared = target.unit_shared_bytes // (shared_bytes + 1024)
+    exact = groups / max(min(_REGISTERS // (registers * group_size), by_shared), 1)
+    return (exact + math.ceil(exact)) / 2
 
 
 def cycles(problem: Problem, tile: Tile, target: Target) -> float:
@@ -136,27 +128,28 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     groups = -(-count // target.compute_units)
     warps, blocks = groups * tile.group_size // WARP, tile.pixels * tile.filters
     waits = -(-problem.steps // (tile.team_size * tile.steps))
-    trips = waits * tile.steps
-    inputs, weights, from_shared = float(tile.pixels * problem.input_loads), 2.0 * tile.filters, 0.0
+    trips, has_taps, merged = waits * tile.steps, problem.taps > 1, blocks * (tile.team_size > 1)
+    inputs: float = tile.pixels * problem.input_loads
     if tile.stages:
-        inputs, weights, from_shared = inputs / tile.across, weights / tile.down, tile.pixels + weights
-    per_step = 2 * blocks + from_shared + 3 * weights + inputs * (4 + 6 * (problem.taps > 1))
-    finishing = 60 + 4 * blocks * (problem.epilogue + 2) / tile.team_size + 6 * blocks * (tile.team_size > 1)
-    instructions = trips * per_step + finishing
-    by_shared = target.unit_shared_bytes // max(tile.shared_bytes, 1)
-    resident = max(min(_REGISTERS // (_registers(problem, tile) * tile.group_size), by_shared, 32), 1)
-    rounds = -(-groups // resident)
-    needs = (
-        warps * instructions / 3,
-        warps * trips * blocks * 3,
-        warps * trips * (4 * from_shared + 7 * (inputs + weights)),
-        groups
-        * (
-            problem.steps * (tile.rows + tile.columns) * _STEP_BYTES
-            + tile.rows * tile.columns * problem.result_bytes
+        inputs /= tile.across
+        reads = tile.pixels + 2 * tile.filters
+        instructions, accesses = 250 + trips * reads, 3 * reads + 0.9 * inputs
+        wait = 74 + 370 / max(tile.stages - 1, 1)
+        registers = (
+            20 + 4.5 * blocks + 3.8 * tile.pixels + 5.3 * tile.filters + 2.9 * has_taps * inputs * tile.steps
         )
-        / 40,
-        rounds
-        * (2.5 * instructions + (150 if tile.stages > 2 else 500) * waits + 900 + 150 * (tile.team_size > 1)),
+    else:
+        instructions, accesses, wait = 0, 3.6 * tile.run * tile.filters + 0.9 * inputs, 1300
+        registers = 16 + 4.3 * blocks + (1.7 * tile.pixels + 4.3 * tile.filters) * tile.steps
+    finishing = 78 + 8.9 * blocks * (problem.epilogue + 1) / tile.team_size + 11 * merged
+    issued = instructions + trips * (2 * blocks + inputs * (21 + 5 * has_taps)) + finishing
+    fetched = problem.steps * _STEP_BYTES * (tile.rows * (0.61 if has_taps else 1) + 0.72 * tile.columns)
+    stored = tile.rows * tile.columns * problem.result_bytes * (1 + 0.57 / tile.run)
+    latency = 1.3 * issued + 1.7 * trips * blocks + wait * waits + 770 + 12 * tile.team_size
+    return math.hypot(
+        0.19 * warps * issued,
+        3.9 * warps * trips * blocks,
+        warps * (trips * accesses + 7.9 * merged),
+        0.019 * groups * (fetched + 0.091 * stored),
+        rounds(groups, tile.group_size, registers, tile.shared_bytes, target) * latency,
     )
-    return sum(need**2 for need in needs) ** (1 / 2)
