@@ -148,3 +148,43 @@ def test_a_graph_of_overlapping_kernels_agrees_with_the_cpu_every_time(precision
         for _ in range(20):
             for x, first in zip(inputs, firsts, strict=True):
                 np.testing.assert_array_equal(program(x), first)
+
+
+def random_layers(random):
+    """A function whose sums are exact in halves and in float32 alike, and the shape of its input."""
+
+    def pick(*options):
+        return options[random.integers(len(options))]
+
+    def weights(*shape):
+        return random.integers(-1, 2, shape).astype(np.float32)
+
+    layout, groups, taps = pick("NCHW", "NHWC"), pick(1, 1, 1, 2), pick(1, 1, 2, 3)
+    depth, wide = groups * pick(3, 8, 20, 32, 72), groups * pick(5, 12, 16, 52, 128)
+    size = pick(1, 2, 9), pick(9, 14, 37), pick(9, 16, 30)
+    dense = {"stride": pick(1, 2), "padding": pick(0, taps // 2), "dilation": pick(1, 2), "groups": groups}
+    filters = {"stride": pick(1, 2), "padding": pick(2, 3), "groups": wide, "layout": layout}
+    w, v, bias = (
+        weights(wide, depth // groups, taps, taps),
+        weights(wide, 1, *[pick(3, 5)] * 2),
+        weights(wide),
+    )
+    w, v = (x if layout == "NCHW" else x.transpose(0, 2, 3, 1) for x in (w, v))
+    follower = pick(
+        kl.relu, lambda y: kl.conv2d(y, v, **filters), lambda y: y @ kl.permute_dims(y, (0, 1, 3, 2))
+    )
+    shape = (size[0], depth, *size[1:]) if layout == "NCHW" else (*size, depth)
+    return lambda x: follower(kl.conv2d(x, w, bias, layout=layout, **dense)), shape
+
+
+@on_a_gpu
+@pytest.mark.parametrize("seed", range(80))
+def test_random_layers_by_the_tiles_that_they_get(seed):
+    random = np.random.default_rng(seed)
+    function, shape = random_layers(random)
+    x = random.integers(-1, 2, shape).astype(np.float32)
+    info = kl.TensorInfo(
+        [f"n{axis}" if axis == seed % 5 and axis in (0, 2) else n for axis, n in enumerate(shape)]
+    )
+    got = kl.configure(function, info, device="cuda", precision="float16")(kl.tensor(x, "cuda"))
+    np.testing.assert_array_equal(got.numpy(), np.rint(kl.configure(function, kl.TensorInfo(shape))(x)))

@@ -114,7 +114,7 @@ def _registers(problem: Problem, patch: Patch) -> int:
 
 
 def cycles(problem: Problem, patch: Patch, target: Target) -> float:
-    """A soft maximum of issuing, fetching and waiting. The constants are fitted to times on an NVIDIA H100."""
+    """A soft maximum of issuing, fetching and waiting. The constants are fitted on an NVIDIA H100."""
     tile, own = patch.tile, patch.tile.columns // CHANNELS
     places = math.prod(
         -(-size // extent) for size, extent in zip(problem.extents, patch.extents, strict=True)
