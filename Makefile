@@ -9,7 +9,7 @@ OPEN_MODELS := build/models/*_open.onnx build/models/minilm.onnx build/models/mi
 # Software drivers for OpenCL and OpenGL ES, and two checkers of generated code.
 TEST_PACKAGES := pocl-opencl-icd libegl1 libegl-mesa0 libgles2 libgl1-mesa-dri glslang-tools oclgrind
 
-.PHONY: demo test bench bench-gpu lint test-models test-small test-arm docs drivers
+.PHONY: demo test bench bench-gpu lint test-models test-small test-cuda test-arm docs drivers
 
 # make demo IMAGE=photo.jpg DEVICE=opencl
 demo: $(VENV)/has-demo
@@ -34,6 +34,14 @@ test-small: drivers $(VENV)/has-test
 	KERNLET_GPU_LIMITS=$(SMALL),group_size=128,allocations=4,allocation_bytes=134217728 \
 		KERNLET_TEST_DEVICES=gles $(BIN)/python -m pytest -n 2 -k gles
 	KERNLET_GPU_LIMITS=$(SMALL),group_size=32 KERNLET_TEST_DEVICES=opencl $(BIN)/python -m pytest -n 2 -k opencl
+
+# On an NVIDIA GPU. The tests beside PyTorch and CuPy run where those are installed.
+ON_CUDA := KERNLET_TEST_DEVICES=cuda
+SANITIZER := compute-sanitizer --target-processes all --error-exitcode 1
+test-cuda: $(VENV)/has-test
+	$(ON_CUDA) $(BIN)/python -m pytest -n auto -k "[cuda or -cuda or test_cuda"
+	$(ON_CUDA) $(SANITIZER) $(BIN)/python -m pytest -n auto -k "test_case and [cuda or test_warps"
+	$(ON_CUDA) $(SANITIZER) --tool racecheck $(BIN)/python -m pytest -n auto tests/test_warps.py
 
 test-arm: $(VENV)/has-test build/arm/has-python
 	@scripts/install-packages qemu-user llvm-19
@@ -62,6 +70,9 @@ bench-gpu: $(EXPORT_VENV)/has-peers
 	$(EXPORT_VENV)/bin/python tests/models/export.py mobilenetv2 resnet18 resnet50
 	$(RACE)/gpu.py --device opencl $(GPU_MODELS)
 	$(RACE)/gpu.py --device gles $(GPU_MODELS)
+ifneq ($(shell command -v nvidia-smi),)
+	$(RACE)/gpu.py --device cuda $(GPU_MODELS)
+endif
 
 docs: $(VENV)/has-test
 	$(BIN)/python scripts/operators_page.py > docs/operators.md
@@ -78,7 +89,7 @@ $(EXPORT_VENV)/has-requirements: tests/models/requirements.txt | $(EXPORT_VENV)/
 	@touch $@
 
 $(EXPORT_VENV)/has-peers: benchmarks/requirements.txt $(EXPORT_VENV)/has-requirements
-	$(EXPORT_VENV)/bin/python -m pip install --disable-pip-version-check -c constraints.txt -r $< -e .
+	$(EXPORT_VENV)/bin/python -m pip install --disable-pip-version-check -c constraints.txt -r $< -e ".[cuda]"
 	$(EXPORT_VENV)/bin/python -m pip uninstall --quiet --yes openvino-telemetry
 	@touch $@
 

@@ -49,6 +49,12 @@ def driver_copy(device, source, destination, nbytes):
         buffers = (pyopencl.Buffer.from_int_ptr(memory.handle) for memory in (destination, source))
         pyopencl.enqueue_copy(device.queue, *buffers, byte_count=nbytes)
         return
+    if device.kind == "cuda":
+        from kernlet.backends.cuda.api import cu
+
+        with device.lock:
+            cu.cuMemcpyDtoDAsync(destination.handle, source.handle, nbytes, device.stream)
+        return
     from kernlet.backends.gles.api import GL_COPY_READ_BUFFER, GL_COPY_WRITE_BUFFER, gl
 
     with device.lock:

@@ -53,7 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     cat = files("skimage") / "data" / "chelsea.png"
     parser.add_argument("image", nargs="?", type=Path, default=cat, help="by default, scikit-image's cat")
-    parser.add_argument("--device", default="cpu", help="cpu, opencl or gles")
+    parser.add_argument("--device", default="cpu", help="cpu, opencl, gles or cuda")
     arguments = parser.parse_args()
 
     picture = ImageOps.exif_transpose(Image.open(arguments.image)).convert("RGB")

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -107,6 +108,13 @@ def test_work_is_ordered_with_the_callers_stream(adopts):
             torch.full((64, 1 << 18), -1, dtype=torch.int32, device="cuda")
             lasts.append(torch.from_dlpack(result)[:, -1].clone())
         assert torch.stack(lasts).tolist() == [[number << 18] * 64 for number in range(8)]
+
+
+@on_a_gpu
+def test_the_manuals_example_runs():
+    pytest.importorskip("torch")
+    page = (Path(__file__).parents[1] / "docs" / "cuda.md").read_text("utf-8")
+    exec(page.partition("```py\n")[2].partition("```")[0], {})
 
 
 @on_a_gpu

@@ -18,7 +18,7 @@ from kernlet.backends.cuda.features import features
 from kernlet.backends.cuda.graphs import Graph
 from kernlet.backends.device import Device, Launch
 from kernlet.backends.gpu import watchdog
-from kernlet.backends.gpu.device import STAGING_BYTES, WIDEST_ACCESS, GpuDevice, Memory
+from kernlet.backends.gpu.device import STAGING_BYTES, WIDEST_ACCESS, GpuDevice, Memory, padded
 from kernlet.backends.gpu.limits import Limits, registers
 from kernlet.core.errors import DeviceError
 from kernlet.ir.target import Target
@@ -155,7 +155,7 @@ class CudaDevice(GpuDevice):
         """Another library's memory. Its `owner` is kept until the work that was queued on it is done."""
         with self.lock:
             self._return_loans()
-        memory = Memory(address, nbytes, self)
+        memory = Memory(address, padded(nbytes), self)  # an aligned vector never ends in another page
         self.lock.release_with(memory, _end_loan, vars(memory), owner)
         return memory
 
