@@ -166,8 +166,10 @@ def test_prior_boxes():
 @pytest.mark.parametrize("operator", [kl.roi_align, kl.roi_pool, kl.crop_and_resize])
 def test_wild_boxes_read_only_the_image(operator):
     boxes = np.float32([[np.nan, 0, 1, np.nan], [-np.inf, -1e30, np.inf, 1e30], [5, 5, -1e9, 2]])
-    result = operator(np.ones((1, 2, 5, 5), np.float32), boxes, 2, np.int32([0, 9, -9]))
+    result = operator(np.ones((1, 2, 5, 5), np.float32), boxes, 2, np.int32([0, 0, -1]))
     assert np.all(np.isnan(result) | ((result >= 0) & (result <= 1.001)))
+    with pytest.raises(kl.ValidationError, match="out of range"):
+        operator(np.ones((1, 2, 5, 5), np.float32), boxes, 2, np.int32([0, 9, -9]))
 
 
 def test_refusals():

@@ -106,12 +106,6 @@ CASES = [
         again=[[floats(2, 9), integers(2, n, low=0, high=8), floats(2, n)] for n in (0, 40)],
     ),
     Case(
-        "updates out of range are skipped",
-        kl.scatter_nd,
-        [np.zeros((2, 2), np.int32), np.int32([[0, 2], [1, 1], [-3, 0]]), np.int32([1, 2, 3])],
-        np.int32([[0, 0], [0, 2]]),
-    ),
-    Case(
         "more duplicates than a software GPU's loop has steps",
         lambda *inputs: kl.scatter_elements(*inputs, reduction="add"),
         [np.zeros(2, np.int32), np.ones(70_000, np.int32), np.ones(70_000, np.int32)],

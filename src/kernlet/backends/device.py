@@ -40,6 +40,7 @@ class Schedule(NamedTuple):
     input_bytes: tuple[int, ...]
     output_bytes: tuple[int, ...]
     threads: int
+    faults: tuple[str, ...] = ()  # see `backends.faults`
 
 
 class Region(NamedTuple):

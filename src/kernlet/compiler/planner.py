@@ -12,6 +12,7 @@ import numpy as np
 from kernlet.backends.device import ARENA, CONSTANTS, FIRST_OPERAND, Device
 from kernlet.compiler import (
     attention,
+    faults,
     integers,
     lower,
     margins,
@@ -80,6 +81,7 @@ def schedule(
             for stage in Staging(graph, not target.work_groups).graphs
             for job in schedule(stage, target, None, without, half)
         ]
+    graph, _ = faults.reported(graph)
     with tracing(graph):
         for name, rule in passes(target).items():
             if name not in without:
@@ -121,7 +123,8 @@ def plan(
             stages=[plan(stage, device, None, without, half) for stage in staging.graphs],
         )
     start = time.perf_counter()
-    scheduled = schedule(graph, device.target, views, without, half)
+    whole, messages = faults.reported(graph)
+    scheduled = schedule(whole, device.target, views, without, half)
     table, constants = SizeTable(), _Constants()
     sources: dict[str, int] = {}
     temporaries: dict[Storage, Temporary] = {}
@@ -189,8 +192,9 @@ def plan(
         ],
         steps=steps,
         temporaries=_kept_through_loops(list(temporaries.values()), steps),
-        in_place=_in_place([job for job, _ in scheduled], len(graph.inputs), len(graph.outputs)),
+        in_place=_in_place([job for job, _ in scheduled], len(whole.inputs), len(whole.outputs)),
         sizes=table.entries,
+        faults=messages,
         code=code,
         constants=constants.joined(),
     )

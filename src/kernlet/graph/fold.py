@@ -174,6 +174,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "concat": lambda node, *parts: np.concatenate(parts, node.attrs["axis"]),
     "pad": _pad,
     "gather": _gather,
+    "checked": lambda node, x, is_wrong: None if is_wrong.dtype == object or is_wrong.any() else x,
     "map": _map,
     "reduce": _reduce,
     "scan": _scan,

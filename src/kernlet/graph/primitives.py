@@ -15,7 +15,7 @@ from kernlet.core import sizes
 from kernlet.core.quant import Quant
 from kernlet.core.sizes import Expr, Shape, Size
 from kernlet.graph.functions import FUNCTIONS
-from kernlet.graph.tracing import require
+from kernlet.graph.tracing import require, with_subject
 from kernlet.graph.value import Value
 
 Scalar: TypeAlias = int | float | Expr
@@ -205,6 +205,14 @@ def gather(x: Value, indices: Sequence[Value | int], shape: Sequence[Size]) -> V
     assert all(index.dtype is dt.int32 and index.rank <= len(shape) for index in positions)
     follows = tuple(None if isinstance(index, Value) else index for index in indices)
     return Value("gather", (x, *positions), shape, x.dtype, {"follows": follows})
+
+
+def checked(x: Value, is_wrong: Value, message: str) -> Value:
+    """x; but if any of the bools of the same shape is true, the call ends in a ValidationError.
+
+    The kernels still run, so they must be safe on any x. It cannot be in the body of a `loops.Loop`.
+    """
+    return Value("checked", (x, is_wrong), x.shape, x.dtype, {"message": with_subject(message)})
 
 
 # Combining elements. Callers widen halves, and integers that could overflow, first.

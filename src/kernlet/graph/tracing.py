@@ -132,6 +132,10 @@ def require(condition: Size | bool, message: str, *details: Any) -> None:
         _graph.get().checks[condition] = check
 
 
+def with_subject(message: str) -> str:
+    return f"{name}: {message}" if (name := _subject.get()) else message
+
+
 def is_shared(value: Value) -> bool:
     """For a rule of `Graph.rewritten`: whether several nodes read the value, so that it must stay."""
     return value in _graph.get().shared

@@ -113,7 +113,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, reduction: str = "none"
     """A copy of x with `updates` at the coordinates that the last axis of `indices` lists.
 
     `reduction` may be "add", "sub", "mul", "min" or "max", to combine with what is there. Updates apply in
-    their order. Out of range, constant indices are refused and others are skipped.
+    their order. An index that is out of range is an error.
     """
     x, indices, updates = tensor(x), tensor(indices), tensor(updates)
     places = coordinates(indices, x.shape)

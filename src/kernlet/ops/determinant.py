@@ -8,7 +8,7 @@ from kernlet.graph import primitives as p
 from kernlet.graph.loops import Loop
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
-from kernlet.ops.indexing import index, take_along_axis
+from kernlet.ops.indexing import index
 from kernlet.ops.operands import stored, tensor
 from kernlet.ops.promotion import real_floats
 from kernlet.ops.registry import operator
@@ -31,7 +31,7 @@ def det(x: Value) -> Value:
     chosen = p.reduce(
         "argmax", p.where(rows < step, -1, p.apply("abs", p.slice_axis(matrix, 2, step, 1))), [1]
     )
-    pivot_row = take_along_axis(matrix, chosen, 1)
+    pivot_row = p.gather(matrix, [0, chosen, 2], (count, 1, side))
     pivot = p.slice_axis(pivot_row, 2, step, 1)
     loop.advance(1, product * p.where(chosen > step, -pivot, pivot))
     # The step's own row takes the pivot row's place. Rows up to the step are not read again.

@@ -120,13 +120,20 @@ def _indices(indices: Operand) -> Value:
 
 
 def positions(indices: Operand, length: Size) -> Value:
-    """Indices as int32 positions from the start of an axis. Constant ones must lie within it."""
+    """Indices as int32 positions from the start of an axis. One outside it raises, now or in the call."""
     indices = _indices(indices)
+    message = "got indices into an axis of size {}, expected fewer than 2**31 positions"
+    require(sizes.less(length, 2**31), message, length)
     numbers = fold.known_numbers(indices)
     if numbers is not None and numbers.size:
         _require_within(int(numbers.min()), length)
         _require_within(int(numbers.max()), length)
     narrow = p.cast(indices, dt.int32)
+    if numbers is None:
+        wide = p.cast(indices, dt.int64) if indices.dtype.size == 8 else narrow
+        is_outside = (wide < (-length if indices.dtype.is_signed else 0)) | (wide >= length)
+        wanted = f"{-length} to {length - 1}" if isinstance(length, int) else "one within its axis"
+        narrow = p.checked(narrow, is_outside, f"got an index out of range, expected {wanted}")
     if not indices.dtype.is_signed or (numbers is not None and numbers.min(initial=0) >= 0):
         return narrow
     return p.where(narrow < 0, narrow + length, narrow)
@@ -156,7 +163,7 @@ def _batch_axes(x: Value, indices: Value, batch_dims: Any, most: int) -> int:
 def take(x: Value, indices: Operand, axis: int | None = None) -> Value:
     """The entries at `indices` along an axis, or of the flattened tensor.
 
-    Negative indices count from the end. Out of range, constant ones are refused and others are clamped.
+    Negative indices count from the end. One that is out of range is an error.
     """
     x, indices = tensor(x), _indices(indices)
     x, axis = (flatten(x), 0) if axis is None else (x, axis_of(axis, x.rank))

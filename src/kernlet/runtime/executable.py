@@ -136,7 +136,9 @@ class Executable:
                 plan, steps, sizes
             )
         ]
-        schedule = Schedule(launches, arena_bytes, nbytes(inputs), nbytes(results), self.threads)
+        schedule = Schedule(
+            launches, arena_bytes, nbytes(inputs), nbytes(results), self.threads, tuple(plan.faults)
+        )
         run = self.device.prepare(self.module, self.constants, schedule) if launches else _nothing
         return Bound(plan, sizes, run, schedule, (inputs, results))
 

@@ -58,6 +58,7 @@ class Plan(NamedTuple):
     temporaries: list[Temporary]  # in the order of their first steps
     in_place: list[tuple[int, int]]  # an input and an output that may be the same memory
     sizes: list[Any]  # see `SizeTable`
+    faults: list[str]  # see `backends.faults`
     code: bytes
     constants: np.ndarray
     # A Plan of several stages has only its ports, without the sizes of outputs, and these two.
@@ -91,10 +92,10 @@ def load(name: str) -> Plan | None:
 
     description = piece(_LENGTH.size + _LENGTH.unpack_from(entry)[0])[_LENGTH.size :]
     plans = []
-    for *lists, sizes, code, constants, script in json.loads(bytes(description)):
+    for *lists, sizes, faults, code, constants, script in json.loads(bytes(description)):
         fields: list[Any] = [
             [record(*item) for item in items] for record, items in zip(_RECORDS, lists, strict=True)
         ]
-        fields += [sizes, bytes(piece(code)), np.frombuffer(piece(constants), np.uint8), script]
+        fields += [sizes, faults, bytes(piece(code)), np.frombuffer(piece(constants), np.uint8), script]
         plans.append(Plan(*fields))
     return plans[0]._replace(stages=plans[1:])

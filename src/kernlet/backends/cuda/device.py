@@ -150,6 +150,7 @@ class CudaDevice(GpuDevice):
         with self.lock:
             self._finish()
             self._return_loans()
+            self.faults.check()
 
     def borrow(self, address: int, nbytes: int, owner: object) -> Memory:
         """Another library's memory. Its `owner` is kept until the work that was queued on it is done."""

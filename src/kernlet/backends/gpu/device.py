@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from kernlet.backends.device import Device, Launch, Region, Runner, Schedule
+from kernlet.backends.faults import QueuedFaults, WatchedOnGpu
 from kernlet.backends.gpu import watchdog
 from kernlet.backends.gpu.limits import Limits
 from kernlet.backends.gpu.spares import Spares
@@ -114,6 +115,7 @@ class GpuDevice(Device):
         self.limits = limits.forced()
         self._spares = Spares(self._allocate_own, self.limits.allocation_bytes // 8 * self.keeps_spares)
         self.pool = Pool(self._allocate_own, self._spares.clear)
+        self.faults = QueuedFaults(self)
         self._driver = driver
         self._in_flight: list[np.ndarray] = []  # inputs of runs that nobody has waited for
         self._in_flight_bytes = 0
@@ -187,12 +189,16 @@ class GpuDevice(Device):
         if array.size:
             with self.lock:
                 self._receive(self._claim(memory), offset, _bytes(array))
+                self.faults.check()
 
     def synchronize(self) -> None:
         with self.lock:
             self._finish()
+            self.faults.check()
 
     def prepare(self, module: Any, constants: Memory, schedule: Schedule) -> Runner:
+        if schedule.faults:
+            return WatchedOnGpu(self, module, constants, schedule)
         extents = [schedule.arena_bytes, *schedule.input_bytes, *schedule.output_bytes]
         for launch in schedule.launches:
             extents += [launch.tasks * launch.group_size, *map(abs, launch.sizes)]
@@ -294,7 +300,9 @@ class _Run:
             data[:] = host[at : at + data.size]
         for memory, array in large_outputs:
             device.read(memory, 0, array)
-        if is_lending and not outputs and not large_outputs:
+        if outputs:
+            device.faults.check()
+        elif is_lending and not large_outputs:
             device._finish()
 
     def _in_place(self, operands: tuple[Any, ...], position: int) -> Memory | None:

@@ -58,7 +58,7 @@ def slice_(op: Operation, x: Value, begin: Value, size: Value) -> Value:
         return indexing.slice(x, starts, stops)
     for axis, count in enumerate(shapes.shape_of("size", counts)):
         if count != x.shape[axis]:
-            x = shapes.taken(x, p.cast(indexing.index(begin, axis), dt.int32) + p.iota(count), axis)
+            x = indexing.take(x, indexing.index(begin, axis) + p.cast(p.iota(count), begin.dtype), axis)
     return x
 
 

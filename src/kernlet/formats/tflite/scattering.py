@@ -35,8 +35,8 @@ def segments(reduction: str) -> Converter:
         )
         start = {"add": 0, "mul": 1, "min": limits.max, "max": limits.min}[reduction]
         empty = p.full((total + 1, *x.shape[ids.rank :]), start, x.dtype)
-        places = index(p.where(ids < 0, total, ids), (..., None))
-        return p.slice_axis(accumulation.scatter_nd(empty, places, x, reduction), 0, 0, total)
+        places = index(p.where(ids < 0, 0, ids + 1), (..., None))
+        return p.slice_axis(accumulation.scatter_nd(empty, places, x, reduction), 0, 1, total)
 
     return convert
 
