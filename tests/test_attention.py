@@ -112,8 +112,13 @@ CASES = [
 
 
 @each(CASES)
-def test_case(case, device):
-    check(case, device)
+def test_case(case):
+    check(case, kl.device("cpu"))
+
+
+@each([case for case in CASES if case.name.startswith(("a cache that grows", "rotary halves"))])
+def test_case_on_a_gpu(case, gpu):
+    check(case, gpu)
 
 
 def test_direct_calls():

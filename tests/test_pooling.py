@@ -1,6 +1,7 @@
 """Pooling, against a loop over the windows."""
 
 import numpy as np
+import scipy.ndimage
 from harness import Case, Quantized, check, each, floats, integers, quantized, refused
 
 import kernlet as kl
@@ -71,6 +72,12 @@ with_nan = floats(1, 2, 33)
 with_nan[..., ::7] = np.nan
 
 CASES = [
+    Case(
+        "long rows of planes",
+        lambda x: kl.max_pool2d(x, (1, 5), (1, 2), (0, 2)),
+        [floats(1, 2, 3, 71, low=-2, high=-1)],
+        lambda x: scipy.ndimage.maximum_filter1d(x, 5, mode="nearest")[..., ::2],
+    ),
     max_case(
         "max of any size", floats(2, 3, 7, 8), SIZES, kernel_size=3, stride=2, padding=1, ceil_mode=True
     ),

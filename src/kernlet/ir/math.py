@@ -112,11 +112,13 @@ def copysign(x: Instr, sign: Instr) -> Instr:
 # Exponentials
 
 
-def _exp_parts(x: Instr, head: Instr | None = None, tail: Instr | None = None) -> tuple[Instr, Instr]:
+def _exp_parts(
+    x: Instr, head: Instr | None = None, tail: Instr | None = None, n: Instr | None = None
+) -> tuple[Instr, Instr]:
     """A whole n and a small q such that exp(x) = (1 + q) * 2^n. head + tail may give x with more digits."""
     b = x.builder
     ln2_head, ln2_tail = _ln2_parts(x)
-    n = b.unary("rint", x * math.log2(math.e))
+    n = b.unary("rint", x * math.log2(math.e)) if n is None else n
     r = b.fma(n, -ln2_head, x if head is None else head)
     r = b.fma(n, -ln2_tail, r) if tail is None else r + b.fma(n, -ln2_tail, tail)
     return n, b.fma(r * r, _polynomial(r, series.EXP, 4, 10), r)
@@ -129,10 +131,17 @@ def exp(x: Instr) -> Instr:
 
 
 def exp_of_negative(x: Instr) -> Instr:
-    """`exp` for x up to 0, which cannot overflow. The second factor makes the subnormal results."""
-    n, q = _exp_parts(x.builder.max(_FORMATS[x.dtype].exp_low, x))
-    scale = _two_to(n, 64)
-    return x.builder.fma(scale, q, scale) * 2.0**-64
+    """`exp` for x up to 0, which cannot overflow. The last factor makes the subnormal results."""
+    b, form = x.builder, _FORMATS[x.dtype]
+    x = b.max(form.exp_low, x)
+    if b.target.work_groups:  # a shader compiler may cancel what is added and subtracted again
+        n = b.unary("rint", x * math.log2(math.e))
+        scale = _two_to(n, 64)
+    else:
+        rounder = 1.5 * 2**form.fraction + form.bias + 64
+        biased = b.fma(x, math.log2(math.e), rounder)
+        n, scale = biased - rounder, (_bits(biased) << form.fraction).bitcast(x.dtype)
+    return b.fma(scale, _exp_parts(x, n=n)[1], scale) * 2.0**-64
 
 
 def _moderate_expm1(x: Instr) -> Instr:

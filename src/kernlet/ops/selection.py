@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.graph import control, fold
@@ -71,7 +73,7 @@ def unique(
     listed = x.shape if axis is None else (x.shape[axis],)
     values = p.placeholder(shape, keys.dtype)
     details = [p.placeholder([length], dt.int64) for length in (count, sizes.product(listed), count)]
-    options = {"axis": axis, "ascending": flag("sorted", sorted), "details": any(wanted)}
+    options: dict[str, Any] = {"axis": axis, "ascending": flag("sorted", sorted), "details": any(wanted)}
     control.on_host("unique", [keys], [values, *details] if any(wanted) else [values], **options)
     details[1] = p.reshape(details[1], listed)
     values = p.with_quant(p.cast(values, x.dtype), x.quant)

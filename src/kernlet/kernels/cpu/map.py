@@ -6,7 +6,7 @@ import functools
 from dataclasses import replace
 
 from kernlet.core import sizes
-from kernlet.core.sizes import Size
+from kernlet.core.sizes import Shape, Size
 from kernlet.ir.nodes import Instr
 from kernlet.ir.target import Target
 from kernlet.kernels import normalize, terms
@@ -81,7 +81,13 @@ def map_kernels(job: Job, target: Target) -> list[Built]:
                 def at(column: Instr, lanes: int, mask: Instr | None) -> Point:
                     return Point(b, [*coordinates, row, start + column], -1, lanes, mask, given)
 
-                sweep(b, count, lanes, at, varying, job.out)
+                before, after = _edge_columns(varying, job.shape) if pieces == 1 else (0, 0)
+                inner = count - (before + after)
+                if before + after:  # one lane outside would send a whole vector down the slow road
+                    with b.loop(0, before + after) as edge:
+                        point = at(b.select(edge < before, edge, edge + inner), 1, None)
+                        point.store(job.out, point.evaluate(varying))
+                sweep(b, inner, lanes, lambda column, *rest: at(column + before, *rest), varying, job.out)
     per_vector = terms.cost(job.term) + (8 if transposes else 2)
     vectors = sizes.product(job.shape[:-1]) * sizes.ceil_div(
         columns, register_lanes(target, job.term, job.out)
@@ -104,6 +110,21 @@ def _split_by_row(root: Term) -> tuple[Term, dict[Term, Term]]:
         return replace(term, args=tuple(map(split, term.args)))
 
     return split(root), shared
+
+
+def _edge_columns(root: Term, shape: Shape) -> tuple[int, int]:
+    """How many columns at each end have a window that passes the row's end, if they are known to be few."""
+    rank = len(shape)
+    for margin in (term for term in terms.walk(root) if term.op == "margin"):
+        for view, limit in zip(terms.views(*margin.args[2:]), margin.attr, strict=True):
+            if sizes.at_most(1, step := view.strides[rank - 1]):
+                reach = sum((n - 1) * s for n, s in zip(view.shape[rank:], view.strides[rank:], strict=True))
+                before = sizes.maximum(sizes.ceil_div(-view.offset, step), 0)
+                after = sizes.maximum(shape[-1] - 1 - (limit - 1 - view.offset - reach) // step, 0)
+                are_few = sizes.at_most(before + after, sizes.minimum(shape[-1] // 8, 4))
+                if isinstance(before, int) and isinstance(after, int) and are_few:
+                    return before, after
+    return 0, 0
 
 
 def _with_rows(job: Job) -> tuple[Job, bool]:

@@ -17,6 +17,8 @@ from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.reducers import Reducer
 from kernlet.kernels.terms import Term
 
+_FIRST_RUN = 8
+
 
 def _rank(x: Instr, descending: bool) -> Instr:
     """An int32 or int64 that ascends in the wanted order. Zeros are equal, and NaN is the largest number."""
@@ -33,7 +35,7 @@ def sort(target: Target, node: Value, out: Term, keys: Term) -> Built:
     room = sizes.minimum(length, 2 * count + 12)
     b = Emitter(target)
     # Pairs of a rank and a position. Merging goes back and forth between two halves, between spare pairs.
-    half, lanes = 2 * (room + 1), target.vector_bytes // 2
+    half, lanes = 2 * (room + _FIRST_RUN), target.vector_bytes // 2
     scratch, origin = thread_scratch(b, 2 * half + 2, Term("load", dt.int64))
     pairs, origin = b.buffer_of(scratch, dt.int64), origin + 2
     with b.work_items(rows) as row:
@@ -67,7 +69,8 @@ def sort(target: Target, node: Value, out: Term, keys: Term) -> Built:
 
 def _merge_sort(b: Emitter, pairs: Buffer, start: Instr, both_starts: Instr, count: Instr) -> None:
     """Stable, and without a branch on the data. The variable `start` ends at the half that has the result."""
-    size, run = 2 * count, b.var(b.value(2))
+    size, run = 2 * count, b.var(b.value(2 * _FIRST_RUN))
+    _sort_first_runs(b, pairs, start.get(), size)
     with b.loop(0, 32), b.when(run.get() < size):
         source, target, width = start.get(), both_starts - start.get(), run.get()
         with b.loop(0, size, 2 * width) as first:
@@ -91,3 +94,17 @@ def _merge_sort(b: Emitter, pairs: Buffer, start: Instr, both_starts: Instr, cou
                 last_right.set(j - 2 + 2 * from_left)
         start.set(target)
         run.set(2 * width)
+
+
+def _sort_first_runs(b: Emitter, pairs: Buffer, start: Instr, size: Instr) -> None:
+    """Each element counts those that precede it in its run. The highest rank fills up the last run."""
+    for spare in range(0, 2 * _FIRST_RUN, 2):
+        b.store(pairs, start + size + spare, b.const(dt.int64.highest, dt.int64))
+    order = b.iota(_FIRST_RUN, dt.int64)
+    with b.loop(start, start + size, 2 * _FIRST_RUN) as first:
+        run = [b.load(pairs, first + 2 * i, 2) for i in range(_FIRST_RUN)]
+        ranks, places = b.join([pair[0] for pair in run]), b.const(0, dt.int64, _FIRST_RUN)
+        for i, pair in enumerate(run):
+            places = places + b.select(order > i, pair[0] <= ranks, pair[0] < ranks).cast(dt.int64)
+        for i, pair in enumerate(run):
+            b.store(pairs, first + 2 * places[i], pair)
