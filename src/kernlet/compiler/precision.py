@@ -101,7 +101,7 @@ def _gains(node: Value, target: Target, half: dt.DType) -> bool:
 def _cut_off(order: list[Value], ownership: Ownership) -> set[Value]:
     """Ends of epilogues whose one reader is the kernel of a later contraction, or a reduction."""
     anchors: dict[Value, Value] = {}
-    cut = set()
+    cut: set[Value] = set()
     for value in order:
         anchored = [x for x in value.inputs if x in anchors and x not in ownership.shared]
         if value.op == "contract":

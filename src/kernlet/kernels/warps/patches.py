@@ -89,7 +89,7 @@ def _candidates(problem: Problem, target: Target) -> Iterator[Patch]:
         and (pixels < 4 or problem.steps * problem.input_loads == 1)
         and warps * WARP <= target.max_group_size
     ]
-    for extents in itertools.product(*map(_sides, problem.extents)):
+    for extents in itertools.product(_sides(problem.extents[0]), _sides(problem.extents[1])):
         if extents[1] < min(problem.extents[1], 4) or extents[0] > 2 * extents[1]:
             continue
         heights = [n for n in (1, 2, 3, 4, 7) if extents[0] % n == 0]
