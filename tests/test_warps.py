@@ -100,6 +100,8 @@ def test_a_depthwise_layer_joins_the_dense_one_before_it(card, monkeypatch, stri
 
 @pytest.mark.parametrize(("length", "heads", "depth"), [(19, 3, 20), (72, 8, 72)])
 def test_self_attention_takes_two_launches(card, length, heads, depth):
+    if length > 32 and not card.is_gpu:
+        pytest.skip("a software driver takes long to compile it")
     x = sixteenths(length, 16)
     layers = [(sixteenths(16, heads * depth, seed=n), sixteenths(heads * depth, seed=n)) for n in range(3)]
 
