@@ -148,7 +148,7 @@ class CudaDevice(GpuDevice):
 
     def synchronize(self) -> None:
         with self.lock:
-            self._finish()
+            super().synchronize()
             self._return_loans()
             self.faults.check()
 
