@@ -65,9 +65,10 @@ bench: $(EXPORT_VENV)/has-peers
 	$(RACE)/families.py
 	$(RACE)/costs.py build/models
 
-GPU_MODELS = $(wildcard ../shared/models/*_ptq.tflite) $(patsubst %,build/models/%.onnx,mobilenetv2 resnet18 resnet50)
+GPU_NAMES := mobilenetv2 resnet18 resnet50 mobilenetv3_large efficientnet_b0 minilm vit detr whisper_encoder
+GPU_MODELS = $(wildcard ../shared/models/*_ptq.tflite) $(GPU_NAMES:%=build/models/%.onnx)
 bench-gpu: $(EXPORT_VENV)/has-peers
-	$(EXPORT_VENV)/bin/python tests/models/export.py mobilenetv2 resnet18 resnet50
+	$(EXPORT_VENV)/bin/python tests/models/export.py $(GPU_NAMES)
 	$(RACE)/gpu.py --device opencl $(GPU_MODELS)
 	$(RACE)/gpu.py --device gles $(GPU_MODELS)
 ifneq ($(shell command -v nvidia-smi),)

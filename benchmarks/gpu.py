@@ -1,12 +1,17 @@
-"""Times the founding operators, a large product and models on a GPU, beside the driver's own copy.
+"""Times the founding operators, a large product and models on a GPU, beside their peers and floors.
 
 python benchmarks/gpu.py [--device opencl] [--only WORD ...] [--profile] [MODEL ...]
+
+The peers are the driver's own copy and, where PyTorch finds a CUDA card, cuBLAS and PyTorch.
 """
 
 import argparse
 import functools
+import importlib.util
 import math
 import statistics
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -21,6 +26,16 @@ QUANT = kl.Quant(scale=0.05, zero_point=128)
 TYPES = {"float32": "float32", "float16": "float16", "uint8": "uint8", "quantized": "uint8"}
 WARM_SECONDS = 0.5  # an idle card lowers its clock
 QUEUED = 20  # calls between two waits
+SECOND_START = """
+import sys, time
+from inputs import random_inputs
+import kernlet as kl
+kl.tensor([0.0], device=sys.argv[1]).numpy()
+start = time.perf_counter()
+model = kl.load(sys.argv[2], device=sys.argv[1])
+model.run(random_inputs(model.inputs))
+print(time.perf_counter() - start)
+"""
 
 
 def seconds(call, device, queued=QUEUED, rounds=7):
@@ -122,46 +137,73 @@ def time_operators(device, nbytes, wanted):
             result = function(*operands)
             check(function, operands, result)
             call = functools.partial(function, *operands, out=result)
-            seconds(call, device, rounds=10)
+            warm(call, device)
             taken = seconds(call, device)
             rate = sum(math.prod(x.shape) * x.dtype.itemsize for x in (*operands, result)) / taken
             print(f"{f'{name} {kind}':36} {taken * 1e6:8.1f} us {rate / 1e9:6.0f} GB/s {rate / copy:5.0%}")
 
 
+@functools.cache
+def peer():
+    """The module with PyTorch's side, or None without PyTorch or a card for it."""
+    if importlib.util.find_spec("torch") is None:
+        return None
+    import torch
+
+    return importlib.import_module("torch_peer") if torch.cuda.is_available() else None
+
+
+def peer_seconds(call, **counts):
+    cuda = peer().torch.cuda
+    warm(call, cuda)
+    return seconds(call, cuda, **counts)
+
+
 def time_product(device, side):
+    """Gives the best rate of arithmetic that it has seen."""
     a, b = (random_tensor((side, side), "float32", device, seed) for seed in (0, 1))
     result = kl.matmul(a, b)
     np.testing.assert_allclose(result[-1].numpy(), a[-1].numpy().astype(float) @ b.numpy(), 1e-4)
-    call = functools.partial(kl.matmul, a, b, out=result)
+    call, operations = functools.partial(kl.matmul, a, b, out=result), 2 * side**3
     warm(call, device)
-    report_product("matmul", side, seconds(call, device, queued=3))
+    best = taken = seconds(call, device, queued=3)
+    line = f"{f'matmul {side} float32':36} {taken * 1e6:8.1f} us {operations / taken / 1e9:6.0f} GFLOP/s"
+    if peer():
+        best = peer_seconds(peer().product(side), queued=3)
+        line += f", {best / taken:.0%} of cuBLAS's {operations / best / 1e9:.0f}"
+    print(line)
+    return operations / min(best, taken)
 
 
-def time_cublas(side):
-    """In strict float32, where PyTorch with CUDA is installed."""
-    try:
-        import torch
-    except ImportError:
-        return
-    if torch.cuda.is_available():
-        a, b, result = torch.rand(3, side, side, device="cuda")
-        call = functools.partial(torch.matmul, a, b, out=result)
-        warm(call, torch.cuda)
-        report_product("cuBLAS", side, seconds(call, torch.cuda, queued=3))
+def floor(model, arrays, rate):
+    """The arithmetic at the rate of a large float32 product, and a trip to the device that does none."""
+    infos = [kl.TensorInfo(x.shape, x.dtype) for x in arrays]
+    trip = kl.configure(lambda *xs: kl.reshape(xs[0], (-1,))[:1], *infos, device=model.device)
+    call = functools.partial(trip, *arrays)
+    warm(call, model.device)
+    operations = sum(count for _, count, _ in model.bind(arrays).steps)
+    return seconds(call, model.device, queued=1, rounds=200) + operations / rate
 
 
-def report_product(name, side, taken):
-    print(f"{f'{name} {side} float32':36} {taken * 1e6:8.1f} us {2 * side**3 / taken / 1e9:6.0f} GFLOP/s")
+def second_start(path, spec):
+    """From `load` to the first result in a new process, once the driver has started."""
+    command = [sys.executable, "-c", SECOND_START, spec, Path(path).resolve()]
+    return float(subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, check=True).stdout)
 
 
-def time_model(path, device, with_profile):
-    model = kl.load(path, device=device)
+def time_model(path, options, rate):
+    model = kl.load(path, device=options.device)
     arrays = list(random_inputs(model.inputs).values())
     call = functools.partial(model, *arrays)
-    warm(call, device)
-    taken, launches = seconds(call, device, queued=1, rounds=200), len(model.bind(arrays).steps)
-    print(f"{Path(path).name:36} {taken * 1e6:8.1f} us from host to host, {launches} launches")
-    if with_profile:
+    warm(call, model.device)
+    taken, launches = seconds(call, model.device, queued=1, rounds=200), len(model.bind(arrays).steps)
+    line = f"{Path(path).name:36} {taken * 1e6:8.1f} us from host to host, {launches} launches"
+    if rate:
+        line += f", floor {floor(model, arrays, rate) * 1e6:.0f} us"
+    if peer() and (replay := peer().replayed(Path(path).stem, arrays)):
+        line += f", PyTorch {peer_seconds(replay, queued=1, rounds=200) * 1e6:.0f} us"
+    print(f"{line}, second start {second_start(path, options.device):.2f} s")
+    if options.profile:
         for name, operations, traffic, taken in profile(model, arrays):
             rates = f"{operations / taken / 1e9:6.0f} GFLOP/s {traffic / taken / 1e9:5.0f} GB/s"
             print(f"  {taken * 1e6:7.1f} us {rates}  {name}")
@@ -195,11 +237,9 @@ def main():
         return not options.only or any(words in name for words in options.only)
 
     time_operators(device, options.megabytes * 10**6, wanted)
-    if wanted("matmul"):
-        time_product(device, options.side)
-        time_cublas(options.side)
+    rate = time_product(device, options.side) if wanted("matmul") else None
     for path in options.models:
-        time_model(path, device, options.profile)
+        time_model(path, options, rate)
 
 
 if __name__ == "__main__":
