@@ -85,6 +85,12 @@ def shift_pair(low: Instr, high: Instr, count: Instr) -> Instr:
     return low >> count | (high << 1) << (31 - count)
 
 
+def larger(x: Instr, y: Instr) -> Instr:
+    """The `max` of two int32 that are not negative, which needs no guard against NVIDIA's lost signs."""
+    native = _native("larger", dt.int32, x, y)
+    return x.builder.max(x, y) if native is None else native
+
+
 def settled(x: Instr) -> Instr:
     """x, computed before any later load. Else a compiler may hoist so many loads that its registers spill."""
     b = x.builder

@@ -34,13 +34,16 @@ _SOFTWARE = ("llvmpipe", "softpipe", "swiftshader")
 _INTEGRATED = ("adreno", "apple", "hd graphics", "iris", "mali", "powervr", "tegra", "v3d", "vivante")
 # llvmpipe silently stops an invocation after 65,535 passes through loops, and leaving a loop takes one.
 _LLVMPIPE_LOOP_STEPS = 65535 // 2
-_INTRINSICS = {"multiply_high": "multiply_high({0}, {1})"}
+_INTRINSICS = {"multiply_high": "multiply_high({0}, {1})", "larger": "max({0}, {1})"}
 # The standard allows these to round otherwise, and to mistreat infinities and tiny numbers.
 _NVIDIA_INTRINSICS = {
     "widen_float16": "unpackHalf2x16({0}).x",
     "round_to_float16": "packHalf2x16(vec2({0}, 0.0))",
     "positive_power": "exp2(log2({0}) * {1})",
+    "barrier": "barrier();",  # which there orders shared memory, and does not wait for loads
 }
+# Only NVIDIA's subgroups are known to be 32 consecutive work-items.
+_NVIDIA_SUBGROUPS = {"exchange": "subgroupShuffleXor({0}, uint({1}))"}
 
 
 class GLESDevice(GpuDevice):
@@ -55,8 +58,8 @@ class GLESDevice(GpuDevice):
             )
             require_compute()
             self.is_gpu = not any(name in self.name.lower() for name in _SOFTWARE)
-            # OpenGL ES does not tell the number of compute units, so: a large card or a small GPU.
-            self._units = 128 if "NVIDIA" in version else 8 if self.is_gpu else 4
+            # OpenGL ES does not tell the number of compute units, so others count as a small GPU.
+            self._units = _nvidia_units() if "NVIDIA" in version else 8 if self.is_gpu else 4
             brief = watchdog.brief_work(1 if "V3D" in self.name else self._units)
             super().__init__(context, _limits(context, brief if self.is_gpu else watchdog.UNWATCHED), version)
         self._is_integrated = any(name in self.name.lower() for name in _SOFTWARE + _INTEGRATED)
@@ -66,6 +69,8 @@ class GLESDevice(GpuDevice):
         self._has_buffer_storage = "GL_EXT_buffer_storage" in offered
         self._mapped: tuple[Memory, int] | None = None  # the host's staging memory, and its address
         self._intrinsics = _INTRINSICS | (_NVIDIA_INTRINSICS if "NVIDIA" in version and offered else {})
+        if "NVIDIA" in version and "GL_KHR_shader_subgroup" in offered:
+            self._intrinsics |= _NVIDIA_SUBGROUPS
 
     @cached_property
     def target(self) -> Target:
@@ -218,6 +223,12 @@ class GLESDevice(GpuDevice):
 
 def _delete_buffer(name: int) -> None:
     gl.glDeleteBuffers(1, byref(c_uint(name)))
+
+
+def _nvidia_units() -> int:
+    """By a query of desktop OpenGL's, which the driver answers here too. Otherwise, those of a large card."""
+    units = integer(api.GL_SM_COUNT_NV)
+    return 128 if gl.glGetError() else units
 
 
 def _limits(context: Context, launch_work: int) -> Limits:

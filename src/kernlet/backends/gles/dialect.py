@@ -9,6 +9,7 @@ from kernlet.backends.gles.programs import BINDINGS, NUMBERS
 from kernlet.backends.gpu.printer import COMPONENTS, Printer
 from kernlet.core import dtypes as dt
 from kernlet.core.errors import UnsupportedError
+from kernlet.ir.builder import number
 from kernlet.ir.nodes import Buffer, Instr, Kernel
 from kernlet.ir.rewrites.exact import CompareNaNByBits, DivideExactly
 from kernlet.ir.rewrites.float64 import MoveFloat64AsBits
@@ -19,8 +20,10 @@ from kernlet.ir.rewrites.scalars import SplitVectors
 from kernlet.ir.rewrites.words import AccessWords
 from kernlet.ir.target import Target
 
+_SHUFFLES = "GL_KHR_shader_subgroup_shuffle"
 _TYPES = {dt.bool_: "bool", dt.int32: "int", dt.uint32: "uint", dt.float32: "float"}
 _MULTIPLY_HIGH = "uint multiply_high(uint a, uint b) { uint h, l; umulExtended(a, b, h, l); return h; }"
+_OPAQUE = "float opaque(float x) {{ return intBitsToFloat(floatBitsToInt(x) ^ {zero}); }}"
 _REWRITES = (
     MoveFloat64AsBits,
     SplitVectors,
@@ -48,7 +51,6 @@ class _GLSL(Printer):
     """GLSL has no pointers: memory is declared as arrays of uint, uvec2 or uvec4, called views here."""
 
     types = _TYPES
-    barrier = "memoryBarrierShared(); barrier();"
 
     def __init__(
         self,
@@ -65,6 +67,9 @@ class _GLSL(Printer):
             templates["fma"] = "fma({0}, {1}, {2})"
         super().__init__(kernel, templates)
         self._shader5 = shader5
+        self.barrier = intrinsics.get("barrier", "memoryBarrierShared(); barrier();")
+        exchanges = any(instr.op == "exchange" for instr in self.needed)
+        self._extensions = [name for name in (shader5, exchanges and _SHUFFLES) if name]
         allocations = list(dict.fromkeys(blocks))
         if len(allocations) > max_blocks:
             raise UnsupportedError(
@@ -97,7 +102,7 @@ class _GLSL(Printer):
         lines = [
             "#version 310 es",
             " ".join([BINDINGS, *map(str, self._bindings.values())]),
-            *([f"#extension {self._shader5} : require"] if self._shader5 else []),
+            *(f"#extension {name} : require" for name in self._extensions),
             "precision highp float;",
             "precision highp int;",
             f"layout(local_size_x = {kernel.group_size}) in;",
@@ -119,6 +124,7 @@ class _GLSL(Printer):
             [
                 *lines,
                 _MULTIPLY_HIGH,
+                _OPAQUE.format(zero=f"({self.number(0)} >> 31)"),
                 "void main() {",
                 f"  int group = max({self.number(0)} - int(gl_NumWorkGroups.x * gl_NumWorkGroups.y), 0);",
                 "  group += int(gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x);",
@@ -131,6 +137,18 @@ class _GLSL(Printer):
 
     def declaration(self, instr: Instr) -> str:
         return ("precise " if self._shader5 and instr.dtype.is_float else "") + super().declaration(instr)
+
+    def expression(self, instr: Instr) -> str:
+        """Without `precise`, compilers take x - x and x * 0 for 0, and x / x for 1, unless one is hidden."""
+        if self._shader5 or not instr.dtype.is_float or instr.op not in ("sub", "div", "neg", "mul", "fma"):
+            return super().expression(instr)
+        if instr.op in ("mul", "fma"):
+            hidden = [number(arg) == 0 for arg in instr.args]
+        else:
+            hidden = [False] * (len(instr.args) - 1) + [all(number(arg) is None for arg in instr.args)]
+        names = map(self.name, instr.args)
+        args = (f"opaque({name})" if hides else name for name, hides in zip(names, hidden, strict=True))
+        return self.template(instr).format(*args)
 
     def cast(self, text: str, dtype: dt.DType) -> str:
         return f"{self.type(dtype)}({text})"
@@ -179,5 +197,5 @@ class _GLSL(Printer):
             start = self.number(1 + self.kernel.buffers.index(buffer))
             first = f"{start} * {4 // width} + {first}"
         if instr.op in LOADS and len(instr.args) > 1:
-            first = f"({self.name(instr.args[1])} ? {first} : 0)"
+            first = f"mix(0, {first}, {self.name(instr.args[1])})"
         return [f"{memory}_{width}[{first}{f' + {n}' if n else ''}]" for n in range(count)]

@@ -57,11 +57,12 @@ class CallList(LaunchList):
                 for point, slot in self._rebound[position].items()
             ]
             calls, numbers = dispatch_calls(program, launch, launch_numbers(launch, regions))
+            if position == len(self._launches) - 1:  # each barrier takes the GPU some microseconds
+                calls[-1] = calls[-1][0], calls[-1][1] | api.GL_BUFFER_UPDATE_BARRIER_BIT
             for number, call in enumerate(bindings + calls, self._starts[position]):
                 self._calls.put(number, *call)
             self._numbers[position] = numbers
 
     def enqueue(self) -> None:
         self._calls.replay()
-        gl.glMemoryBarrier(api.GL_BUFFER_UPDATE_BARRIER_BIT)
         check("launch a kernel")

@@ -22,6 +22,7 @@ _BASE_INTRINSICS = {
     "widen_float16": "widen_float16({0})",
     "round_to_float16": "round_to_float16({0})",
     "multiply_high": "mul_hi({0}, {1})",
+    "larger": "max({0}, {1})",
     "round_to_int": "convert_int_rte({0})",
     "add_saturating": "add_sat({0}, {1})",
     "subtract_saturating": "sub_sat({0}, {1})",
@@ -30,7 +31,14 @@ _BASE_INTRINSICS = {
 _NVIDIA_INTRINSICS = {
     "shift_pair": "shift_pair({0}, {1}, {2})",
     "positive_power": "native_exp2(native_log2({0}) * {1})",
+    "exchange": "exchange({0}, {1})",
 }
+_EXCHANGE = """\
+uint exchange(uint x, int distance) {
+asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(x) : "r"(distance)); return x;
+}
+"""
+_WORDS = (("float32", "float"), ("int32", "int"))
 _BYTES = {"s": ("int8", "char4"), "u": ("uint8", "uchar4")}
 
 
@@ -56,12 +64,12 @@ def features(device: pyopencl.Device, use_extensions: bool) -> Features:
                 prelude += f"int {name}(int total, int a, int b) {{\n{body}\n}}\n"
                 intrinsics[name] = name + "({0}, {1}, {2})"
     if _nvidia_generation(device, extensions) >= (3, 5):
-        prelude += ptx.SHIFT_PAIR
+        prelude += ptx.SHIFT_PAIR + _EXCHANGE
         intrinsics |= _NVIDIA_INTRINSICS
-    templates: dict[tuple[str, str], str] = {}
+    templates = {("exchange", name): f"as_{kind}(exchange(as_uint({{0}}), {{1}}))" for name, kind in _WORDS}
     if _nvidia_generation(device, all_extensions) >= (9, 0):
-        functions, templates = ptx.selections()
-        prelude += functions
+        functions, selections = ptx.selections()
+        prelude, templates = prelude + functions, templates | selections
     config, flags = device.single_fp_config, pyopencl.device_fp_config
     options = "-cl-fp32-correctly-rounded-divide-sqrt" if config & flags.CORRECTLY_ROUNDED_DIVIDE_SQRT else ""
     return Features(

@@ -9,6 +9,7 @@ from kernlet.ir.builder import number
 from kernlet.ir.intrinsics import is_nan
 from kernlet.ir.nodes import Instr
 from kernlet.ir.rewrites.replay import COMPARISONS, Rewrite
+from kernlet.ir.target import Target
 
 
 class DivideExactly(Rewrite):
@@ -57,6 +58,10 @@ def _is_normal(exponent: Instr) -> Instr:
 class CompareNaNByBits(Rewrite):
     """Shader compilers need not expect a NaN: NVIDIA's turns !(a < b) into a >= b, even if `precise`."""
 
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._numbers: set[Instr] = set()  # that are never NaN
+
     def concerns(self, instr: Instr) -> bool:
         return (instr.op in COMPARISONS or instr.op in ("min", "max")) and instr.args[0].dtype.is_float
 
@@ -64,9 +69,21 @@ class CompareNaNByBits(Rewrite):
         x, y = args
         unordered = self._is_nan(x) | self._is_nan(y)
         if instr.op in ("min", "max"):
-            return self.b.select((x < y if instr.op == "min" else x > y) & ~unordered, x, y)
+            result = self.b.select((x < y if instr.op == "min" else x > y) & ~unordered, x, y)
+            if number(self._is_nan(y)) is False:
+                self._numbers.add(result)
+            return result
         compared = self.copy(instr, x, y)
         return compared | unordered if instr.op == "ne" else compared & ~unordered
 
     def _is_nan(self, x: Instr) -> Instr:
-        return is_nan(x) if number(x) is None else self.b.const(math.isnan(x.attr), dt.bool_)
+        if number(x) is not None:
+            return self.b.const(math.isnan(x.attr), dt.bool_)
+        return self.b.const(False, dt.bool_) if x in self._numbers or _is_finite(x) else is_nan(x)
+
+
+def _is_finite(x: Instr) -> bool:
+    """Whether it is plainly an integer, a modest constant, or the sum of two of those."""
+    if x.op in ("add", "sub"):
+        return all(arg.op != "add" and arg.op != "sub" and _is_finite(arg) for arg in x.args)
+    return (x.op == "cast" and not x.args[0].dtype.is_float) or (x.op == "const" and abs(x.attr) < 2**64)
