@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from kernlet.core import sizes
@@ -11,8 +11,7 @@ from kernlet.ir.nodes import Instr
 from kernlet.ir.target import Target
 from kernlet.kernels import normalize, terms
 from kernlet.kernels.emitter import Built, Emitter, Point
-from kernlet.kernels.gpu import budget, long_rows, multiples
-from kernlet.kernels.gpu.sliding import SlidingPoint, sliding_tap
+from kernlet.kernels.gpu import budget, long_rows, multiples, sliding
 from kernlet.kernels.gpu.wrapping import WrappingPoint, is_flat
 from kernlet.kernels.terms import Job, Term
 
@@ -44,20 +43,38 @@ def _without_windows(job: Job, target: Target) -> list[Built]:
 
 
 def _with_windows(job: Job, target: Target, windows: list[Term]) -> list[Built]:
-    rank, count = len(job.shape), sizes.product(job.shape)
-    axes = [a for a in range(rank) if len(windows) == 1 and sliding_tap(windows[0], rank, a) is not None]
-    if not axes:
-        return [_in_vectors(job, target, 1)]
+    """Large tensors get kernels in which a lone window slides."""
+    window, rank, columns = windows[0], len(job.shape), job.shape[-1]
     lanes = budget.lanes_for(target, job.term, job.out)
-    slides = sizes.less(lanes * budget.busy_items(target), count)
-    if axes[0] < rank - 1:
-        slides *= sizes.less(lanes - 1, job.shape[axes[0]])
-        built = [_in_runs(job, target, axes[0], lanes, slides)] if slides != 0 else []
-    else:
-        aligned, is_aligned = multiples.assuming(job, job.shape[-1], lanes)
-        slides *= is_aligned
-        built = [_in_vectors(aligned, target, slides)] if slides != 0 else []
+    slides = sizes.less(lanes * budget.busy_items(target), sizes.product(job.shape)) * (len(windows) == 1)
+    axes = [axis for axis in range(rank - 1) if sliding.sliding_tap(window, rank, axis) is not None]
+    assert job.out.view is not None
+    built = []
+    if slides != 0 and axes:
+        aligned, is_aligned = multiples.assuming(job, columns, lanes)
+        is_aligned *= sizes.equal(columns % lanes, 0)
+        word = _word(job)
+        variants = [
+            (aligned, lanes, True, slides * is_aligned),
+            (job, word, False, slides * (1 - is_aligned)),
+        ]
+        built = [_in_runs(target, axes[0], *variant) for variant in variants if variant[-1] != 0]
+    elif (
+        slides != 0
+        and is_flat(job.out.view, job.shape)
+        and (reach := sliding.reach_in_rows(window, job.shape))
+    ):
+        halo = sliding.SlidingPoint.halo(reach)
+        slides *= sizes.less(lanes + halo - 1, columns)
+        built = [_in_sliding_vectors(job, target, lanes, halo, slides)] if slides != 0 else []
+    if not built:
+        return [_in_vectors(job, target, 1)]
     return built if slides == 1 else [*built, _in_vectors(job, target, 1 - slides)]
+
+
+def _word(job: Job) -> int:
+    """The lanes that fill one: parts of words are slow to store."""
+    return max(4 // job.out.dtype.size, 1)
 
 
 @contextmanager
@@ -79,16 +96,10 @@ def _built(b: Emitter, job: Job, condition: Size) -> Built:
     return b.built(f"map {job.shape}", sizes.product(job.shape) * (terms.cost(job.term) + 2))
 
 
-def _in_runs(job: Job, target: Target, axis: int, lanes: int, condition: Size) -> Built:
-    """The lanes lie along `axis`. The last run moves back to be whole, and stores only what is new."""
-    b, extents = Emitter(target), list(job.shape)
-    extents[axis] = sizes.ceil_div(extents[axis], lanes)
-    with b.work_items(sizes.product(extents), _GROUP_SIZE) as item:
-        place = b.unravel(item, extents)
-        first = place[axis] * lanes
-        place[axis] = b.min(first, job.shape[axis] - lanes)
-        value = SlidingPoint(b, place, axis, lanes).evaluate(job.term)
-        Point(b, place, axis, lanes, b.iota(lanes) >= first - place[axis]).store(job.out, value)
+def _in_runs(target: Target, axis: int, job: Job, lanes: int, is_aligned: bool, condition: Size) -> Built:
+    b = Emitter(target)
+    (window,) = (term for term in terms.walk(job.term) if term.op == "window")
+    sliding.Runs(b, job, window, axis, lanes, is_aligned).emit(_GROUP_SIZE)
     return _built(b, job, condition)
 
 
@@ -112,23 +123,36 @@ def _in_vectors(job: Job, target: Target, condition: Size) -> Built:
     b, lanes = Emitter(target), _lanes(job, target)
     count, columns = sizes.product(job.shape), job.shape[-1]
     wraps = len(job.shape) > 1 and not sizes.divides(lanes, columns)
-    vectors: Size = count // lanes * (sizes.less(lanes - 1, columns) if wraps else 1)
-    rest = count - vectors * lanes  # these get a work-item each
+
+    def point(item: Instr) -> Point:
+        if wraps:
+            return WrappingPoint(b, job.shape, item * lanes, lanes)
+        *outer, vector = b.unravel(item, (*job.shape[:-1], columns // lanes))
+        return Point(b, [*outer, vector * lanes], -1, lanes, aligned=lanes)
+
+    _write(b, job, count // lanes * (sizes.less(lanes - 1, columns) if wraps else 1), lanes, point)
+    return _built(b, job, condition)
+
+
+def _in_sliding_vectors(job: Job, target: Target, lanes: int, halo: int, condition: Size) -> Built:
+    b, vectors = Emitter(target), sizes.maximum(sizes.product(job.shape) - halo, 0) // lanes
+    _write(b, job, vectors, lanes, lambda item: sliding.SlidingPoint(b, job.shape, item * lanes, lanes))
+    return _built(b, job, condition)
+
+
+def _write(b: Emitter, job: Job, vectors: Size, lanes: int, vector: Callable[[Instr], Point]) -> None:
+    """The elements after those vectors get a work-item each."""
+    rest = sizes.product(job.shape) - vectors * lanes
 
     def write(point: Point) -> None:
         point.store(job.out, point.evaluate(job.term))
 
     with _work_items(b, vectors + rest) as item:
         with b.when(item < vectors if rest != 0 else b.value(0).eq(0)):
-            if wraps:
-                write(WrappingPoint(b, job.shape, item * lanes, lanes))
-            else:
-                *outer, vector = b.unravel(item, (*job.shape[:-1], columns // lanes))
-                write(SlidingPoint(b, [*outer, vector * lanes], -1, lanes, aligned=lanes))
+            write(vector(item))
         if rest != 0:
             with b.otherwise():
                 write(Point(b, b.unravel(item + vectors * (lanes - 1), job.shape)))
-    return _built(b, job, condition)
 
 
 def _lanes(job: Job, target: Target) -> int:
@@ -140,7 +164,7 @@ def _lanes(job: Job, target: Target) -> int:
     count = sizes.product(job.shape)
     if isinstance(count, int):
         lanes = min(lanes, budget.power_below(4 * count // budget.busy_items(target)))
-    lanes = max(lanes, 4 // job.out.dtype.size)  # parts of words are slow to store
+    lanes = max(lanes, _word(job))
     while sizes.at_most(columns, lanes - 1) or not (is_flat(out, job.shape) or sizes.divides(lanes, columns)):
         lanes //= 2
     return lanes

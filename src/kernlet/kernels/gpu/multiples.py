@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from kernlet.core import sizes
 from kernlet.core.sizes import Size
+from kernlet.core.strided import Strided
 from kernlet.kernels import terms
 from kernlet.kernels.terms import Job, Term
 
@@ -22,7 +23,9 @@ def assuming(job: Job, size: Size, multiple: int) -> tuple[Job, Size]:
 
     def rule(term: Term) -> Term:
         view = term.view
-        return replace(term, view=view._replace(strides=tuple(map(written, view.strides)))) if view else term
+        return replace(
+            term, view=view and Strided(view.shape, (*map(written, view.strides),), written(view.offset))
+        )
 
     def rewritten(root: Term) -> Term:
         return terms.rewritten(root, rule) or root

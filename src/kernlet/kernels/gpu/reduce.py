@@ -19,7 +19,7 @@ from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.target import Target
 from kernlet.kernels import normalize, terms
 from kernlet.kernels.emitter import Built, Emitter, Point
-from kernlet.kernels.gpu import budget
+from kernlet.kernels.gpu import budget, narrow
 from kernlet.kernels.gpu.teams import Team
 from kernlet.kernels.normalize import Reduction
 from kernlet.kernels.reducers import Reducer, State
@@ -57,42 +57,14 @@ def reduce_kernels(job: Job, target: Target) -> list[Built]:
     return built
 
 
-def _source(body: Term) -> Term:
-    """What it casts, or itself."""
-    return body.args[0] if body.op == "apply" and body.attr == "cast" else body
-
-
 def _most_in_int32(reduction: Reduction) -> int:
     """For a lone 64-bit sum of narrow integers, how many of them a share can add up in 32 bits. Else 0."""
     fold, *others = reduction.folds
-    source = _source(fold.args[0]).dtype
+    source = narrow.source_of(fold.args[0]).dtype
     widens = fold.dtype.is_integer and fold.dtype.size == 8 and source.is_integer and source.size < 4
     return (
         2**31 >> source.bits if widens and fold.attr == "sum" and not others and not reduction.spreads else 0
     )
-
-
-def _sums_in_words(source: Term, body: Term, lanes: int) -> bool:
-    return source.dtype.is_integer and source.dtype.size < 4 and body.dtype is dt.int32 and lanes >= 4
-
-
-def _word_sums(values: Instr, skipped: Instr) -> Instr:
-    """The sum of each word of narrow integers, without the first lanes."""
-    b, dtype = values.builder, values.dtype
-    words = intrinsics.pack(values)
-    ones = b.const(sum(1 << bit for bit in range(0, 32, dtype.bits)), dt.int32)
-    bits = skipped * dtype.bits - b.iota(words.lanes) * 32
-    factors = b.select(bits < 32, ones << b.clamp(bits, 0, 31), 0)
-    return intrinsics.dot(b.const(0, dt.int32), words, factors, dtype, dtype)
-
-
-def _lanes_by_dots(values: Instr, counts: Instr | None) -> Instr:
-    """Narrow integers as int32, or 0 unless they count: a dot product widens and masks a lane at once."""
-    b, dtype, lanes = values.builder, values.dtype, range(values.lanes)
-    words = b.shuffle([intrinsics.pack(values)], [lane * dtype.size // 4 for lane in lanes])
-    factors = b.const([1 << lane * dtype.bits % 32 for lane in lanes], dt.int32)
-    factors = factors if counts is None else b.select(counts, factors, 0)
-    return intrinsics.dot(b.const(0, dt.int32), words, factors, dtype, dtype)
 
 
 def _vector_extent(reduction: Reduction) -> Size:
@@ -228,31 +200,35 @@ class _Nest:
             return self._point([*vector[:-1], self._first_lane(vector[-1])], -1, self.lanes, guard)
         return self._at_result(*vector, guard=guard)
 
+    def _position(self, step: Instr) -> Instr:
+        """Of a vector's first lane, among the reduced elements."""
+        if not self.reduction.along_reduced:
+            return step
+        *outer, vector = self.b.unravel(step, self.reduced)
+        line = step // self.reduced[-1] if outer else self.b.value(0)
+        return line * self.reduction.reduced[-1] + self._first_lane(vector)
+
     def _element(self, reducer: Reducer, body: Term, step: Instr, inside: Instr | None) -> State:
         """The state of one vector, which counts for nothing unless it is `inside`."""
-        b, reduction, source = self.b, self.reduction, _source(body)
-        in_words = reducer.op == "sum" and source.is_plain_load and _sums_in_words(source, body, self.lanes)
+        b, along, source = self.b, self.reduction.along_reduced, narrow.source_of(body)
+        in_words = reducer.op == "sum" and narrow.sums_in_words(body, self.lanes)
         has_dot = intrinsics.dot_name(source.dtype, source.dtype) in b.target.intrinsics
-        if in_words and has_dot and not reduction.along_reduced:
-            point = self._at(b.unravel(b.min(step, self.stop - 1), self.reduced))
-            return (_lanes_by_dots(point.vector(source), inside),)
+        by_dots = in_words and has_dot and not along
         # Switching a load off gives a sum's identity, which saves a select for each narrow lane.
-        guard = inside if reducer.op == "sum" and source.is_plain_load and source.dtype.size < 4 else None
+        is_narrow_sum = reducer.op == "sum" and source.is_plain_load and source.dtype.size < 4
+        guard = inside if is_narrow_sum and not by_dots else None
         if inside is not None and guard is None:
             step = b.min(step, self.stop - 1)
         vector = b.unravel(step, self.reduced)
         point, counts = self._at(vector, guard), inside if guard is None else None
-        if not reduction.along_reduced:
-            return reducer.element(point.vector(body), lambda: step, counts)
-
-        if in_words:
-            return (_word_sums(point.vector(source), self._repeated(vector[-1])),)
-        first, fresh = self._first_lane(vector[-1]), self._fresh(vector[-1])
-        line = step // self.reduced[-1] if vector[:-1] else b.value(0)
-        position = line * reduction.reduced[-1] + first + b.iota(self.lanes)
-        return reducer.element(
-            point.vector(body), lambda: position, fresh if counts is None else fresh & counts
-        )
+        if by_dots:
+            return (narrow.lanes_by_dots(point.vector(source), inside),)
+        if in_words and along:
+            return (narrow.word_sums(point.vector(source), self._repeated(vector[-1])),)
+        if along:
+            counts = self._fresh(vector[-1]) & (True if counts is None else counts)
+        lanes = b.iota(self.lanes if along else 1)
+        return reducer.element(point.vector(body), lambda: self._position(step) + lanes, counts)
 
     def _body(self, fold: Term) -> Term:
         (body,) = fold.args
@@ -264,20 +240,61 @@ class _Nest:
         own_steps = sizes.ceil_div(self.steps, team.size)
         unroll = min(_LOADS_AT_ONCE, max(budget.copies(b.target, fold) // self.lanes, 1))
         unroll = min(unroll, max(own_steps, 1)) if isinstance(own_steps, int) else unroll
-        is_exact = self.split.shares == 1 and sizes.divides(team.size * unroll, self.steps)
-        state_lanes = 1 if self.reduction.along_reduced else self.lanes
-
-        def elements(trip: Instr) -> State:
-            first = self.start + team.member + trip * (team.size * unroll)
-            steps = [first + team.size * ahead for ahead in range(unroll)]
-            states = [self._element(reducer, body, at, None if is_exact else at < self.stop) for at in steps]
-            state = reduce(partial(reducer.merge, in_order=True), states)
-            return reducer.narrowed(tuple(b.value(part, lanes=state_lanes) for part in state), state_lanes)
-
         trips = sizes.ceil_div(own_steps, unroll)
-        own = reducer.over(0, trips, 1, elements, state_lanes, _MOST_TRIPS if self.split.is_brief else trips)
+        if reducer.finds_position and self.split.is_brief and (numbers := narrow.ranked(body)):
+            own = self._by_keys(reducer, numbers, trips, unroll)
+        else:
+            own = self._by_states(reducer, body, trips, unroll)
         value, *position = team.merged(reducer, own, self.reduction.spreads or len(self.reduction.folds) > 1)
         return value.cast(fold.args[0].dtype), *position
+
+    def _step(self, turn: Instr) -> Instr:
+        return self.start + self.team.member + turn * self.team.size
+
+    def _by_states(self, reducer: Reducer, body: Term, trips: Size, unroll: int) -> State:
+        b, along = self.b, self.reduction.along_reduced
+        lanes = 1 if along else self.lanes
+
+        def over(first: Operand, last: Operand, is_exact: bool) -> State:
+            def elements(trip: Instr) -> State:
+                steps = [self._step(trip * unroll + ahead) for ahead in range(unroll)]
+                states = [
+                    self._element(reducer, body, at, None if is_exact else at < self.stop) for at in steps
+                ]
+                return reducer.narrowed(
+                    tuple(b.value(part, lanes=lanes) for part in reduce(in_order, states)), lanes
+                )
+
+            return reducer.over(
+                first, last, 1, elements, lanes, _MOST_TRIPS if self.split.is_brief else trips
+            )
+
+        in_order, span = partial(reducer.merge, in_order=True), self.team.size * unroll
+        if self.overlaps and along and self.kept == [1] and len(self.reduced) == 1:
+            # The vectors of a lone row are aligned, but for the last.
+            whole = b.max(self.stop - 1 - self.start, 0) // span
+            self.overlaps = False
+            bulk = over(0, whole, True)
+            self.overlaps = True
+            return in_order(bulk, over(whole, trips, False))
+        return over(0, trips, self.split.shares == 1 and sizes.divides(span, self.steps))
+
+    def _by_keys(self, reducer: Reducer, numbers: Term, trips: Size, unroll: int) -> State:
+        """A narrow number and its place among the work-item's elements are compared as one word."""
+        b, width = self.b, self.lanes if self.reduction.along_reduced else 1
+        best = b.var(b.const(0, dt.int32, self.lanes // width))
+        with b.loop(0, trips * unroll, unroll) as first:
+            found = []
+            for ahead in range(unroll):
+                point = self._at(b.unravel(b.min(self._step(first + ahead), self.stop - 1), self.reduced))
+                order = b.iota(width) + ahead * width
+                keys = narrow.keys(point.vector(numbers), numbers.dtype, reducer.op, order)
+                found += [keys[lane] for lane in range(width)] if width > 1 else [keys]
+            best.set(b.max(best.get(), reduce(intrinsics.larger, found) - first * width))
+        value, order = narrow.from_keys(best.get(), reducer.dtype, reducer.op)
+        turns = [order[lane] // width for lane in range(order.lanes)]
+        firsts = b.join([self._position(b.min(self._step(turn), self.stop - 1)) for turn in turns])
+        return value, firsts + (order & width - 1)
 
     def _write(self, point: Point, fresh: Instr | None) -> None:
         value = point.evaluate(self.reduction.job.term)
