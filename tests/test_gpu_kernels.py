@@ -80,6 +80,27 @@ def separable(stride, quant):
     return Case(f"separable-{stride}-{bool(quant)}", network, [x], expected, atol=0.051 if quant else 1e-5)
 
 
+def blocks(quant, side, channels):
+    """Inverted residual blocks, whose pointwise layers a large card chains. The CPU is the reference."""
+
+    def layer(x, *shape, **options):
+        w = floats(*shape) / np.float32(np.sqrt(np.prod(shape[1:])))
+        w = kl.tensor((w * 100).astype(np.int8), quant=kl.Quant(0.01)) if quant else w
+        return kl.conv2d(x, w, floats(shape[0]), layout="NHWC", **options)
+
+    def network(x):
+        wide, narrow = channels
+        x = layer(kl.quantize(x, quant, "int8") if quant else x, narrow, 1, 1, 16)
+        for _ in range(2):
+            y = layer(x, wide, 1, 1, narrow, activation="relu")
+            x = x + layer(layer(y, wide, 3, 3, 1, padding=1, groups=wide), narrow, 1, 1, wide)
+        return kl.dequantize(x) if quant else x
+
+    x = floats(1, side, side, 16)
+    expected = lambda x: kl.configure(network, kl.TensorInfo(x.shape))(x)  # noqa: E731
+    return Case(f"blocks-{side}-{bool(quant)}", network, [x], expected, atol=0.151 if quant else 1e-5)
+
+
 def product(make, first, *again, **tolerance):
     operands = [[make(m, k), make(k, n)] for m, k, n in (first, *again)]
     expected = exact(np.matmul) if tolerance else lambda a, b: a.astype(np.int32) @ b.astype(np.int32)
@@ -172,12 +193,22 @@ def card(request):
         Case("long-rows-fixed", kl.subtract, [octets(40001, 55), octets(55)], np.subtract),
         product(floats, (1601, 64, 1500), (1601, 0, 1500), atol=1e-4),
         *(separable(stride, quant) for stride, quant in ((1, None), (2, None), (1, kl.Quant(0.05, 3)))),
+        *(
+            blocks(*way)
+            for way in [(None, 7, (272, 10)), (None, 29, (48, 24)), (kl.Quant(0.05, 3), 9, (96, 16))]
+        ),
         convolution((1, 36, 29, 27), (70, 36, 3, 3), pad=1),
         convolution((1, 200, 7, 7), (64, 200, 3, 3), stride=2, pad=1),
     ]
 )
 def test_kernels_of_large_cards(case, card):
     check(case, card)
+
+
+def test_a_block_is_one_launch(card):
+    case = blocks(None, 7, (48, 24))
+    program = kl.configure(case.function, kl.TensorInfo(case.inputs[0].shape), device=card)
+    assert len(program.bind(case.inputs).steps) == 3
 
 
 @pytest.mark.parametrize("spec", GPUS)
@@ -226,3 +257,11 @@ def test_a_long_product_is_right_or_refused(spec):
             kl.matmul(a, a.T, device=device)
     else:
         assert (kl.matmul(a, a.T, device=device) == 2**19).all()
+
+
+def test_infinities_do_not_cancel(any_device):
+    x = np.array([[np.inf], [2], [np.nan], [-np.inf]], np.float32)
+    np.testing.assert_array_equal(kl.softmax(x, device=any_device).ravel(), [np.nan, 1, np.nan, np.nan])
+    program = kl.configure(lambda x: (x - x, x + -x, x * 0, x / x), kl.TensorInfo(x.shape), device=any_device)
+    wanted = [[np.nan, finite, np.nan, np.nan] for finite in (0, 0, 0, 1)]
+    np.testing.assert_array_equal(np.squeeze(program(x)), wanted)

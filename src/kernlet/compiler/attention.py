@@ -15,11 +15,11 @@ from kernlet.kernels import terms
 from kernlet.kernels.terms import Contraction, Job, Rows, Storage, Term
 
 
-def _is_product(job: Job) -> bool:
+def is_product(job: Job) -> bool:
     return isinstance(job.anchor, Contraction) and job.anchor.is_pointwise and not job.anchor.depthwise
 
 
-def _goes_through(root: Term, shape: Shape, storage: Storage) -> bool:
+def goes_through(root: Term, shape: Shape, storage: Storage) -> bool:
     """Whether the term reads or writes all of the storage, in row-major order."""
     uses = [load for load in terms.loads(root) if load.attr is storage]
     return bool(uses) and all(load.is_plain_load and load.view == Strided.dense(shape) for load in uses)
@@ -37,13 +37,13 @@ def joined(jobs: list[Job], can_join: Callable[[Job, Job, Job], bool]) -> list[J
     def only_reader(job: Job) -> int | None:
         storage = job.out.attr
         is_private = storage.slot == ARENA and len(readers[storage]) == len(writers[storage]) == 1
-        return min(readers[storage]) if is_private and _goes_through(job.out, job.shape, storage) else None
+        return min(readers[storage]) if is_private and goes_through(job.out, job.shape, storage) else None
 
     result: dict[int, Job] = dict(enumerate(jobs))
     for first, scores in enumerate(jobs):
         if (
             result.get(first) is not scores
-            or not _is_product(scores)
+            or not is_product(scores)
             or (second := only_reader(scores)) is None
         ):
             continue
@@ -52,11 +52,11 @@ def joined(jobs: list[Job], can_join: Callable[[Job, Job, Job], bool]) -> list[J
             continue
         mixing = jobs[third]
         if (
-            _is_product(mixing)
+            is_product(mixing)
             and result[third] is mixing
             and scores.shape[-1] == rows.shape[-1] == mixing.anchor.x_shape[-1]
-            and _goes_through(rows.term, rows.shape, scores.out.attr)
-            and _goes_through(mixing.anchor.x, mixing.anchor.x_shape, rows.out.attr)
+            and goes_through(rows.term, rows.shape, scores.out.attr)
+            and goes_through(mixing.anchor.x, mixing.anchor.x_shape, rows.out.attr)
             and all(
                 load.attr is not rows.out.attr for load in terms.loads(mixing.term, mixing.anchor.weights)
             )

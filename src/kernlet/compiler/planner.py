@@ -12,6 +12,7 @@ import numpy as np
 from kernlet.backends.device import ARENA, CONSTANTS, FIRST_OPERAND, Device
 from kernlet.compiler import (
     attention,
+    chains,
     faults,
     integers,
     lower,
@@ -93,6 +94,8 @@ def schedule(
         jobs = (fusion := Fusion(graph, target, views or {}, "fusion" not in without)).jobs
         if (target.has_warps or not target.work_groups) and "attention" not in without:
             jobs = attention.joined(jobs, lower.skeletons(target).can_join)
+        if target.work_groups and "chains" not in without:
+            jobs = chains.joined(jobs, target)
         for job in jobs:
             count = sizes.product(job.anchor.shape if hasattr(job.anchor, "shape") else job.shape)
             if target.work_groups:

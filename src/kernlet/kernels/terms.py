@@ -101,6 +101,7 @@ class Job:
     anchor: Any = field(default=None)  # Rows, a Contraction, or None
     earlier: tuple[Job, ...] = ()  # whose results only this job needs, and which its kernel does as well
     repeats: Size | None = None  # the number of steps of the loop whose body it is in
+    is_shared: bool = False  # for an earlier one: that other jobs need its result after all
 
 
 def walk(*roots: Term) -> list[Term]:

@@ -9,9 +9,9 @@ from kernlet.core import sizes
 from kernlet.core.sizes import Size
 from kernlet.graph.value import Value
 from kernlet.ir.target import Target
-from kernlet.kernels import normalize
+from kernlet.kernels import normalize, terms
 from kernlet.kernels.emitter import Built
-from kernlet.kernels.gpu import budget, dense, depthwise, ladder, tiles
+from kernlet.kernels.gpu import budget, chain, dense, depthwise, ladder, tiles
 from kernlet.kernels.gpu.operands import CHANNELS
 from kernlet.kernels.gpu.staged import StagedNest
 from kernlet.kernels.terms import Contraction, Job
@@ -35,7 +35,7 @@ def can_chain(source: Contraction, spec: Contraction, target: Target) -> bool:
         and target.max_allocations >= 16
         and source.depthwise
         and depthwise.is_unrolled(source)
-        and source.x.is_plain_load
+        and terms.cost(source.x) <= 2
         and spec.is_pointwise
         and not spec.depthwise
         and all(stride == 0 for stride in spec.weights.strides[:leading])
@@ -45,6 +45,8 @@ def can_chain(source: Contraction, spec: Contraction, target: Target) -> bool:
 
 
 def contract_kernels(job: Job, target: Target) -> list[Built]:
+    if job.earlier:
+        return chain.chain_kernels(job, target)
     source_pixels, job = job.shape[:-1], normalize.contract_job(job)
     if job.anchor.depthwise:
         return [depthwise.build(job, target)]

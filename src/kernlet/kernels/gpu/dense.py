@@ -5,26 +5,30 @@ Where that alone would leave the device idle, a team of work-items shares each s
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import chain
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.sizes import Shape, Size
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
+from kernlet.ir.builder import number
 from kernlet.ir.intrinsics import dot_name, pack
 from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.target import Target
 from kernlet.kernels import terms
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.gpu import budget, depthwise
-from kernlet.kernels.gpu.operands import CHANNELS, as_product, finish, input_point, weights_vector
+from kernlet.kernels.gpu.operands import CHANNELS, as_product, input_point, result_point, weights_vector
 from kernlet.kernels.gpu.tiles import Tile
-from kernlet.kernels.terms import Contraction, Job
+from kernlet.kernels.terms import Contraction, Job, Term
 from kernlet.kernels.words import Words, permute_last, split_axis
 
 _STEP_WORDS = 4  # of the input's depth, in one step
+_LARGE_TEAM = 16
+_AT_ONCE = 4  # vectors whose epilogues load together
 
 
 def _words(x_type: dt.DType, w_type: dt.DType, target: Target) -> Words:
@@ -58,6 +62,15 @@ def pack_weights(node: Value, target: Target) -> Value:
     *_, steps, _, vectors, _ = w.shape
     shape = (*leading, height * width, steps * step_words, words.depth, vectors * CHANNELS)
     return permute_last(p.reshape(w, shape), (1, 0))
+
+
+def _lanes(vectors: Iterable[Instr]) -> list[Instr]:
+    return [vector[lane] for vector in vectors for lane in range(vector.lanes)]
+
+
+def _swapped(vector: Instr) -> Instr:
+    """Sums that are stored in their weights' order share banks of NVIDIA's registers with them."""
+    return vector.builder.shuffle([vector], [lane ^ 1 for lane in range(vector.lanes)])
 
 
 class Product:
@@ -97,8 +110,6 @@ class Nest:
         )
         if tile.shared_words:
             self.shared = b.array(product.words.dtype, tile.shared_words, "shared")
-        zero = b.const(0, product.words.dtype, CHANNELS)
-        self.totals = [[b.var(zero) for _ in range(tile.vectors)] for _ in range(tile.pixels)]
 
     def build(self, condition: Size) -> Built:
         b, tile, product, job = self.b, self.tile, self.product, self.product.job
@@ -107,16 +118,33 @@ class Nest:
         steps *= 1 + 2 * bool(tile.staged_steps) + tile.pixels * budget.window_steps(product.spec.x)
         steps += tile.pixels * tile.vectors * budget.window_steps(job.term)
         budget.require_steps(b.target, steps * condition)
-        self._sum()
-        totals = [total.get() for row in self.totals for total in row]
-        if tile.team_size == 1:
-            for part, total in enumerate(totals):
-                self._finish(part, total)
-        else:
-            self._merge(totals)
+        self.emit()
         kind = "depthwise, dense" if product.spec.source else "dense"
         name = f"{kind} {product.spec.taps} {product.spec.x_shape[-1]} to {job.shape} tile {tuple(tile)}"
         return b.built(name, sizes.product(job.shape) * (product.steps + terms.cost(job.term)))
+
+    def emit(self) -> None:
+        """The epilogue's operands are loaded early and a few at once, since no load passes a store."""
+        b, tile = self.b, self.tile
+        zero, parts = b.const(0, self.product.words.dtype, CHANNELS), tile.pixels * tile.vectors
+        self.totals = [[b.var(zero) for _ in range(tile.vectors)] for _ in range(tile.pixels)]
+        member = self.member if tile.team_size > 1 else b.value(0)
+        own = [member + first for first in range(0, parts, tile.team_size)]
+        has_spare_registers = parts <= _AT_ONCE and len(own) == 1
+        operands = [self._operands(own[0])] if has_spare_registers else []
+        self._sum()
+        totals = [total.get() for row in self.totals for total in row]
+        operands += map(self._operands, own[len(operands) : _AT_ONCE])
+        merged = self._merged(totals) if tile.team_size > 1 else lambda part: totals[number(part)]
+        for position, part in enumerate(own):
+            if position == len(operands):
+                operands += map(self._operands, own[position : position + _AT_ONCE])
+            place, channel, exists = self._result(part)
+            with b.when(exists):
+                job = self.product.job
+                point = result_point(b, job.shape, place, channel, CHANNELS)
+                point.values |= as_product(job.term, merged(part)) | operands[position]
+                self._store(part, point, point.vector(job.term))
 
     def _row(self, row: Operand) -> Instr:
         """Among the group's pixels."""
@@ -137,17 +165,18 @@ class Nest:
             )
 
     def _add_step(self, inputs: Callable[[Instr], Instr], weights: Callable[[int, Instr], Instr]) -> None:
-        words = self.product.words
+        """Pixels take the channels back and forth, so that each product keeps a factor of the one before."""
+        b, words = self.b, self.product.words
         rows = [inputs(self._row(pixel)) for pixel in range(self.tile.pixels)]
-        sums = [[total.get() for total in totals] for totals in self.totals]
+        sums = [_lanes(total.get() for total in totals) for totals in self.totals]
         for word in range(self.product.step_words):
-            vectors = [weights(word, self._column(column)) for column in range(self.tile.vectors)]
-            for x, row in zip(rows, sums, strict=True):
-                row[:] = [
-                    words.multiply_add(total, x[word], w) for total, w in zip(row, vectors, strict=True)
-                ]
-        for variable, total in zip(chain(*self.totals), chain(*sums), strict=True):
-            variable.set(total)
+            factors = _lanes(weights(word, self._column(column)) for column in range(self.tile.vectors))
+            for pixel, (x, row) in enumerate(zip(rows, sums, strict=True)):
+                for channel in range(len(row))[:: -1 if pixel % 2 else 1]:
+                    row[channel] = words.multiply_add(row[channel], x[word], factors[channel])
+        for totals, row in zip(self.totals, sums, strict=True):
+            for vector, total in enumerate(totals):
+                total.set(b.join(row[vector * CHANNELS :][:CHANNELS]))
 
     # Operands in global memory. Past the end, rows and columns repeat; steps that are not `live` are 0.
 
@@ -165,6 +194,9 @@ class Nest:
             place = b.unravel(row, product.source_pixels)
             point.values |= as_product(spec.x, depthwise.sums(b, spec.source, place, depth_step, lanes, live))
         x = point.vector(spec.x)
+        is_zero_where_off = spec.x.is_plain_load and spec.x.strides[-1] != 0
+        if is_zero_where_off and (inside is None or (spec.fill.op == "literal" and spec.fill.attr == 0)):
+            return self._as_words(x)
         x = self._as_words(x if point.mask is None else b.select(point.mask, x, 0))
         if inside is not None:
             x = b.select(inside, x, self._as_words(b.value(Point(b, []).evaluate(spec.fill), lanes=lanes)))
@@ -183,24 +215,54 @@ class Nest:
 
     # Results
 
-    def _merge(self, totals: Sequence[Instr]) -> None:
-        """Each member adds up, and finishes, some of the team's vectors."""
-        b, tile, item = self.b, self.tile, self.b.id("item")
-        for part, total in enumerate(totals):
-            b.store(self.shared, (item + part * tile.group_size) * CHANNELS, total, aligned=CHANNELS)
-        b.barrier()
-        teams = tile.down * tile.across
-        with b.loop(self.member, len(totals), tile.team_size) as own:
-            total = b.var(b.const(0, self.shared.dtype, CHANNELS))
-            with b.loop(0, tile.group_size, teams) as other:
-                at = (own * tile.group_size + item % teams + other) * CHANNELS
-                total.set(total.get() + b.load(self.shared, at, CHANNELS, aligned=CHANNELS))
-            self._finish(own, total.get())
-
-    def _finish(self, part: Operand, total: Instr) -> None:
-        b, product = self.b, self.product
-        row, column = b.unravel(b.value(part), self.tile[:2])
+    def _result(self, part: Operand) -> tuple[list[Instr], Instr, Instr]:
+        """The pixel and first channel of one of a team's vectors, and whether there is such a one."""
+        b, tile, product = self.b, self.tile, self.product
+        row, column = b.unravel(b.value(part), tile[:2])
         pixel, vector = self.first_pixel + self._row(row), self.first_vector + self._column(column)
-        with b.when((pixel < product.pixels) & (vector < product.vectors)):
-            place = [*self.image, *b.unravel(pixel, product.pixel_shape)]
-            finish(b, product.job, place, vector * CHANNELS, total)
+        exists = (pixel < product.pixels) & (vector < product.vectors)
+        if tile.pixels * tile.vectors % tile.team_size:
+            exists = exists & (b.value(part) < tile.pixels * tile.vectors)
+        return [*self.image, *b.unravel(pixel, product.pixel_shape)], vector * CHANNELS, exists
+
+    def _operands(self, part: Instr) -> dict[Term, Instr]:
+        job = self.product.job
+        if any(term.op in ("guard", "window") for term in terms.walk(job.term)):
+            return {}
+        place, channel, exists = self._result(part)
+        point = result_point(self.b, job.shape, place, channel, CHANNELS, exists)
+        return {load: point.evaluate(load) for load in terms.loads(job.term) if load.is_plain_load}
+
+    def _merged(self, totals: Sequence[Instr]) -> Callable[[Instr], Instr]:
+        """Shares the sums, and gives the way to the team's total of one. A large team takes two rounds."""
+        b, tile, parts = self.b, self.tile, len(totals)
+        team = self.down * tile.across + self.across
+
+        def position(part: Operand, member: Operand) -> Instr:
+            return (
+                b.value(part) * tile.group_size + b.value(member) * tile.down * tile.across + team
+            ) * CHANNELS
+
+        def added(part: Instr, first: Operand, count: int, step: int) -> Instr:
+            total = b.var(b.const(0, self.shared.dtype, CHANNELS))
+            with b.loop(0, count * step, step) as member:
+                at = position(part, member + first)
+                total.set(total.get() + b.load(self.shared, at, CHANNELS, aligned=CHANNELS))
+            return total.get()
+
+        with b.when(self.member < tile.team_size) if tile.group_size < b.kernel.group_size else nullcontext():
+            for part, total in enumerate(totals):
+                b.store(self.shared, position(part, self.member), _swapped(total), aligned=CHANNELS)
+        b.barrier()
+        left = tile.team_size
+        if left >= max(_LARGE_TEAM, 2 * parts):
+            left = math.gcd(left, budget.power_below(min(left // parts, math.isqrt(left))))
+            with b.when(self.member < parts * left):
+                own, first = b.unravel(self.member, (parts, left))
+                total = added(own, first, tile.team_size // left, left)
+                b.store(self.shared, position(own, first), total, aligned=CHANNELS)
+            b.barrier()
+        return lambda part: _swapped(added(part, 0, left, 1))
+
+    def _store(self, part: Operand, point: Point, value: Instr) -> None:
+        point.store(self.product.job.out, value)

@@ -14,7 +14,7 @@ from kernlet.ir.target import Target
 from kernlet.kernels import terms
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.gpu import budget
-from kernlet.kernels.gpu.operands import CHANNELS, finish, input_point, weights_vector
+from kernlet.kernels.gpu.operands import CHANNELS, as_product, input_point, result_point, weights_vector
 from kernlet.kernels.terms import Contraction, Job
 from kernlet.kernels.words import split_axis
 
@@ -73,6 +73,8 @@ def build(job: Job, target: Target) -> Built:
     extents = [*job.shape[:-1], sizes.ceil_div(job.shape[-1], CHANNELS)]
     with b.work_items(sizes.product(extents)) as item:
         *pixel, vector = b.unravel(item, extents)
-        finish(b, job, pixel, vector * CHANNELS, sums(b, spec, pixel, vector, CHANNELS))
+        point = result_point(b, job.shape, pixel, vector * CHANNELS, CHANNELS)
+        point.values |= as_product(job.term, sums(b, spec, pixel, vector, CHANNELS))
+        point.store(job.out, point.evaluate(job.term))
     work = sizes.product(job.shape) * (taps + terms.cost(job.term))
     return b.built(f"depthwise {spec.taps} by {spec.strides} to {job.shape}", work)

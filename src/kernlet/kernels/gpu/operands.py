@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
-from kernlet.core.sizes import Size
+from kernlet.core.sizes import Shape, Size
 from kernlet.core.strided import Strided
 from kernlet.ir.nodes import Instr, Operand
 from kernlet.kernels import terms
 from kernlet.kernels.emitter import Emitter, Point
-from kernlet.kernels.terms import Contraction, Job, Term
+from kernlet.kernels.terms import Contraction, Term
 
 CHANNELS = 4  # of the result, in one vector
 
@@ -66,10 +66,13 @@ def as_product(root: Term, total: Instr) -> dict[Term, Instr]:
     return {term: total for term in terms.walk(root) if term.op == "product"}
 
 
-def finish(b: Emitter, job: Job, pixel: Sequence[Operand], channel: Operand, total: Instr) -> None:
-    """Applies the epilogue to a vector of sums, and stores it."""
-    mask = lanes_below(b, channel, total.lanes, job.shape[-1])
-    point = Point(
-        b, [*pixel, channel], -1, total.lanes, mask, as_product(job.term, total), aligned=total.lanes
-    )
-    point.store(job.out, point.evaluate(job.term))
+def result_point(
+    b: Emitter,
+    shape: Shape,
+    pixel: Sequence[Operand],
+    channel: Operand,
+    lanes: int,
+    guard: Instr | None = None,
+) -> Point:
+    mask = lanes_below(b, channel, lanes, shape[-1])
+    return Point(b, [*pixel, channel], -1, lanes, mask, aligned=lanes, guard=guard)

@@ -23,14 +23,16 @@ class StagedNest(Nest):
             side = (number & tile.sides - 1) * tile.slab_vectors
             for position, variable in held:
                 b.store(self.shared, (side + position) * CHANNELS, variable.get(), aligned=CHANNELS)
-            b.barrier()
+            # Ahead of the barrier, or the driver moves these loads to where they are needed.
             if tile.sides == 2:  # without branches and loops, so that the driver can interleave all of it
                 self._hold(held, b.min(number + 1, slabs - 1))
+                b.barrier()
                 for step in range(tile.slab):
                     self._add_shared(side, b.value(step))
             else:
                 with b.when(number + 1 < slabs):
                     self._hold(held, number + 1)
+                b.barrier()
                 with b.loop(0, tile.slab, tile.team_size) as first:
                     self._add_shared(side, first + self.member)
                 b.barrier()
