@@ -201,3 +201,25 @@ def test_a_float16_model(device):
     model = file(text, w=floats(5, 3, 3, 3, dtype="float16"), v=floats(5, 4, dtype="float16"))
     assert_as_onnxruntime(model, device, [floats(2, 3, 8, 8, dtype="float16")], tolerance=2**-9)
     assert kl.load(model, precision="float16").outputs["y"].dtype == np.float16
+
+
+def test_attention_over_a_cache_for_few_and_many_queries():
+    """Each has kernels of its own on the CPU."""
+    text = """(float[B, 2, S, 8] q, float[B, 2, P, 8] past, float[S, 1] mask) => (y, keys, shares) {
+        new = Sin(q) keys = Concat<axis=2>(past, new) across = Transpose<perm=[0, 1, 3, 2]>(keys)
+        scaled = Mul(across, half) scores = MatMul(q, scaled) seen = Greater(mask, half)
+        masked = Where(seen, scores, half) shares = Softmax(masked) y = MatMul(shares, keys)
+    }"""
+    calls = [
+        [floats(b, 2, s, 8), floats(b, 2, p, 8), floats(s, 1)]
+        for b, s, p in [(1, 30, 0), (1, 1, 30), (3, 4, 70), (2, 5, 1), (1, 1, 0)]
+    ]
+    model = assert_as_onnxruntime(file(text, half=np.float32(0.5)), "cpu", *calls)
+    many, few = ({name.split()[0] for name, *_ in model.bind(call).steps} for call in calls[:2])
+    assert "attention" in many - few
+
+
+def test_a_convolution_with_one_filter():
+    node = "y = Conv<pads=[1, 2, 0, 1], strides=[2, 1], dilations=[1, 2]>(x, w, b)"
+    text = f"(float[N, 12, H, W] x) => (y) {{ {node} }}"
+    assert_as_onnxruntime(file(text, w=floats(1, 12, 3, 2), b=floats(1)), "cpu", [floats(2, 12, 9, 21)])

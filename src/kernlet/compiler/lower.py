@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from kernlet.backends.device import ARENA, FIRST_OPERAND
+from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.sizes import Size
 from kernlet.core.strided import Strided
@@ -34,20 +35,31 @@ def for_target(node: Value, target: Target) -> Value | None:
     return _with_packed_weights(node, target) if node.op == "contract" else None
 
 
+def is_matrix_product(node: Value) -> bool:
+    is_plain = node.attrs["padding"] == ((0, 0), (0, 0)) and not node.attrs["depthwise"]
+    return is_plain and node.inputs[1].shape[-4:-2] == node.attrs["strides"] == (1, 1)
+
+
+def product_as_sum(node: Value) -> Value:
+    x, w = node.inputs[:2]
+    columns = p.reshape(p.cast(x, node.dtype), (*x.shape[:-1], w.shape[-2], 1))
+    return p.reshape(p.reduce("sum", columns * p.cast(w, node.dtype), [w.rank - 2]), node.shape)
+
+
 def _as_reduction(node: Value) -> Value | None:
     """A matrix that meets only one vector is read once where it lies, which is faster than packing it."""
-    x, w = node.inputs[:2]
-    is_pointwise = w.shape[-4:-2] == node.attrs["strides"] == (1, 1) and node.attrs["padding"] == (
-        (0, 0),
-        (0, 0),
-    )
+    w = node.inputs[1]
     is_single = w.shape[-1] == 1 or (
         sizes.product(node.shape[:-1]) == sizes.product(w.shape[:-4]) and not w.is_constant
     )
-    if not is_pointwise or not is_single or node.attrs["depthwise"]:
-        return None
-    columns = p.reshape(p.cast(x, node.dtype), (*x.shape[:-1], w.shape[-2], 1))
-    return p.reshape(p.reduce("sum", columns * p.cast(w, node.dtype), [w.rank - 2]), node.shape)
+    return product_as_sum(node) if is_single and is_matrix_product(node) else None
+
+
+def _has_one_filter(node: Value) -> bool:
+    """And enough channels to fill a vector."""
+    w = node.inputs[1]
+    is_one = w.shape[-1] == sizes.product(w.shape[:-4]) == 1 and not node.attrs["depthwise"]
+    return is_one and w.dtype is dt.float32 and len(node.inputs) == 2 and sizes.at_most(8, w.shape[-2])
 
 
 def _with_packed_weights(node: Value, target: Target) -> Value:
@@ -62,6 +74,10 @@ def _with_packed_weights(node: Value, target: Target) -> Value:
         node = Value(node.op, (x, w), node.shape, node.dtype, {**node.attrs, "strides": (1, 1)})
     if (reduction := _as_reduction(node)) is not None:
         return reduction
+    if not target.work_groups and _has_one_filter(node):  # it would fill one lane of each vector
+        w = p.reshape(w, (*w.shape[:-2], 1, w.shape[-2]))
+        apart = p.contract(x, w, **node.attrs | {"depthwise": True})
+        return p.reduce("sum", _with_packed_weights(apart, target), [x.rank - 1])
     packed, tile = skeletons(target).pack_weights(node, target)
     inputs = (x, packed, fill[0] if fill else p.literal(0, x.dtype))
     return Value(

@@ -13,6 +13,7 @@ from kernlet.backends.device import ARENA, CONSTANTS, FIRST_OPERAND, Device
 from kernlet.compiler import (
     attention,
     chains,
+    decoding,
     faults,
     integers,
     lower,
@@ -89,6 +90,8 @@ def schedule(
                 graph = graph.rewritten(_unless_empty(rule))
         if target.has_warps and "siblings" not in without:
             graph = siblings.joined(graph)
+        if not target.work_groups and "attention" not in without:
+            graph = graph.rewritten(_unless_empty(decoding.with_few_queries))
         graph = precision.lowered(graph, target, half)
         graph = graph.rewritten(lambda node: lower.for_target(node, target))
         jobs = (fusion := Fusion(graph, target, views or {}, "fusion" not in without)).jobs
@@ -131,6 +134,7 @@ def plan(
     table, constants = SizeTable(), _Constants()
     sources: dict[str, int] = {}
     temporaries: dict[Storage, Temporary] = {}
+    needed: dict[Storage, Size] = {}
     positions: dict[Storage, int] = {}
     steps: list[Step] = []
     for job, built, (operations, traffic) in _launched(scheduled):
@@ -138,7 +142,12 @@ def plan(
         for storage in built.storages:
             if storage.slot == ARENA:
                 first = temporaries[storage].first if storage in temporaries else len(steps)
-                temporaries[storage] = Temporary(table.add(storage.nbytes), first, len(steps))
+                # What only a loop of no steps would use takes no memory.
+                runs = 1 if job.repeats is None else sizes.less(0, job.repeats)
+                needed[storage] = sizes.either(needed.get(storage, runs), runs)
+                temporaries[storage] = Temporary(
+                    table.add(storage.nbytes * needed[storage]), first, len(steps)
+                )
                 buffers.append((ARENA, positions.setdefault(storage, len(positions))))
             else:
                 buffers.append((storage.slot, constants.place(storage) if storage.slot == CONSTANTS else 0))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
@@ -47,3 +47,23 @@ class Loop:
             Value("filled", (end, history), history.shape, history.dtype) for history in self._histories
         ]
         return [p.slice_axis(history, 0, 1, history.shape[0] - 1) for history in filled]
+
+
+def either(condition: Size, build: Callable[..., Value], operands: Sequence[Value]) -> Value:
+    """`build(condition, *operands)`, compiled both ways as loops of one step or of none.
+
+    The operands are all that it reads from outside, constants apart, and both ways give one shape.
+    """
+    if isinstance(condition, int):
+        return build(bool(condition), *operands)
+    history = None
+    for truth, count in ((True, condition), (False, 1 - condition)):
+        # Views of its own, so that a copy which one way makes is not mistaken for the operand in the other.
+        x = build(truth, *(Value("reshape", (one,), one.shape, one.dtype) for one in operands))
+        if history is None:
+            history = Value("history", (p.full((0, *x.shape[1:]), 0, x.dtype),), (2, *x.shape), x.dtype)
+        start = Value("loop", (*operands, history), (), dt.int32, {"count": count})
+        end = Value("loop_end", (start, Value("advance", (history, x), x.shape, x.dtype)), (), dt.int32)
+        history = Value("filled", (end, history), history.shape, x.dtype)
+    assert history is not None
+    return _at(history, 1)

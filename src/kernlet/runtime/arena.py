@@ -14,6 +14,9 @@ def place(temporaries: Sequence[Temporary], sizes: Sequence[int]) -> tuple[list[
     offsets, total = [], 0
     for temporary in temporaries:
         nbytes = sizes[temporary.nbytes]
+        if not nbytes:
+            offsets.append(0)
+            continue
         nbytes += -nbytes % ALIGNMENT
         live = [block for block in live if block[2] >= temporary.first]
         offset = 0

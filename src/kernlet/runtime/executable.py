@@ -6,9 +6,9 @@ import itertools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class Bound:
     def demands(self) -> list[tuple[Step, int, int]]:
         """For each launch: its step, operations and traffic."""
         sizes = list(self._sizes)
-        order = _in_running_order(self._plan, self._plan.steps, sizes)
+        order = _Order(self._plan, self._plan.steps).for_sizes(sizes)
         return [(step, sizes[step.operations], sizes[step.traffic]) for step in order]
 
     @property
@@ -81,7 +81,7 @@ class Executable:
         return self._module.loaded
 
     @cached_property
-    def _pickers(self) -> tuple[list[Any], list[tuple[int, int]]]:
+    def _pickers(self) -> tuple[_Order[Any], list[tuple[int, int]]]:
         """The steps with functions in place of their lists, and the places that follow the temporaries'."""
         fixed: dict[tuple[int, int], int] = {}
 
@@ -102,7 +102,7 @@ class Executable:
             )
             for step in self.plan.steps
         ]
-        return steps, list(fixed)
+        return _Order(self.plan, steps), list(fixed)
 
     def bind(self, symbols: Mapping[str, int]) -> Bound:
         """Compiles nothing. Generating text takes this road for every token, so it is kept short."""
@@ -132,9 +132,7 @@ class Executable:
             Launch(
                 kernel, sizes[tasks], group_size, sizes[work], buffers(places), numbers(sizes), extents(sizes)
             )
-            for kernel, tasks, group_size, work, buffers, numbers, extents in _in_running_order(
-                plan, steps, sizes
-            )
+            for kernel, tasks, group_size, work, buffers, numbers, extents in steps.for_sizes(sizes)
         ]
         schedule = Schedule(
             launches, arena_bytes, nbytes(inputs), nbytes(results), self.threads, tuple(plan.faults)
@@ -143,16 +141,24 @@ class Executable:
         return Bound(plan, sizes, run, schedule, (inputs, results))
 
 
-def _in_running_order(plan: Plan, items: Sequence[T], sizes: list[int]) -> Iterator[T]:
-    """The items of the steps that have work, with loops written out. `sizes` follow the one yielded."""
-    for repeats, group in itertools.groupby(
-        zip(plan.steps, items, strict=True), lambda pair: pair[0].repeats
-    ):
-        body = list(group)
-        varying = [] if repeats is None else size_table.depending_on(plan.sizes, str(STEP))
-        for number in range(1 if repeats is None else sizes[repeats]):
-            size_table.update(sizes, varying, {str(STEP): number})
-            yield from [item for step, item in body if sizes[step.tasks] > 0]
+class _Order(Generic[T]):
+    """An item for each step, in the order in which the steps run."""
+
+    def __init__(self, plan: Plan, items: Iterable[T]) -> None:
+        groups = itertools.groupby(zip(plan.steps, items, strict=True), lambda pair: pair[0].repeats)
+        self._groups = [(repeats, [(step.tasks, item) for step, item in group]) for repeats, group in groups]
+        self._varying = size_table.depending_on(plan.sizes, str(STEP)) if str(STEP) in plan.sizes else []
+
+    def for_sizes(self, sizes: list[int]) -> Iterator[T]:
+        """Of the steps that have work, with loops written out. `sizes` follow the one yielded."""
+        for repeats, body in self._groups:
+            count = 1 if repeats is None else sizes[repeats]
+            for number in range(count):
+                if count > 1:
+                    size_table.update(sizes, self._varying, {str(STEP): number})
+                yield from [item for tasks, item in body if sizes[tasks] > 0]
+            if count > 1:
+                size_table.update(sizes, self._varying, {str(STEP): 0})
 
 
 def _nothing(operands: tuple[Any, ...]) -> None:
