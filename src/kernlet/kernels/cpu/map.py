@@ -107,6 +107,8 @@ def _split_by_row(root: Term) -> tuple[Term, dict[Term, Term]]:
         if is_plain and term is not root and all(view.strides[-1] == 0 for view in terms.views(term)):
             shared[stand_in := Term("literal", term.dtype)] = term
             return stand_in
+        if term.attr == "look_up":  # its second operand only names a table
+            return replace(term, args=(split(term.args[0]), term.args[1]))
         return replace(term, args=tuple(map(split, term.args)))
 
     return split(root), shared
