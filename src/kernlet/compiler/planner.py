@@ -35,6 +35,7 @@ from kernlet.core.sizes import Expr, Size
 from kernlet.core.strided import Strided
 from kernlet.graph.tracing import Graph, require, tracing
 from kernlet.graph.value import Value
+from kernlet.ir.outline import outline
 from kernlet.ir.target import Target
 from kernlet.kernels.emitter import Built
 from kernlet.kernels.terms import Contraction, Job, Storage
@@ -133,6 +134,7 @@ def plan(
     scheduled = schedule(whole, device.target, views, without, half)
     table, constants = SizeTable(), _Constants()
     sources: dict[str, int] = {}
+    numbers: dict[object, int] = {}
     temporaries: dict[Storage, Temporary] = {}
     needed: dict[Storage, Size] = {}
     positions: dict[Storage, int] = {}
@@ -152,7 +154,9 @@ def plan(
             else:
                 buffers.append((storage.slot, constants.place(storage) if storage.slot == CONSTANTS else 0))
         kernel = built.kernel
-        number = sources.setdefault(device.generate(kernel), len(sources))
+        key = outline(kernel) if device.target.work_groups else len(steps)  # a CPU's printer is as quick
+        if (number := numbers.get(key)) is None:
+            number = numbers[key] = sources.setdefault(device.generate(kernel), len(sources))
         references = [table.add(size) for size in kernel.sizes]
         steps.append(
             Step(

@@ -19,7 +19,7 @@ from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.warps import QUAD
 from kernlet.kernels import normalize
 from kernlet.kernels.emitter import Emitter, Point
-from kernlet.kernels.gpu.operands import input_point, lanes_below, weights_vector
+from kernlet.kernels.gpu.operands import input_point, lanes_below
 from kernlet.kernels.terms import UNPACKED, Contraction, Job, Term
 from kernlet.kernels.words import permute_last, split_axis
 
@@ -77,6 +77,11 @@ def read(spec: Contraction, point: Point, inside: Instr | None, live: Instr | No
     return point.b.select(inside, _or_zero(point, spec.x, live), Point(point.b, []).evaluate(spec.fill))
 
 
+def _words(b: Emitter, load: Term, position: Instr, wanted: Instr | None) -> Instr:
+    buffer, lanes = b.buffer_of(load.attr, load.dtype), UNIT_BYTES // load.dtype.size
+    return b.load(buffer, position, UNIT_WORDS, wanted, dtype=dt.int32, aligned=lanes)
+
+
 class Product:
     """For each image, which has weights of its own: channels by steps times steps by pixels."""
 
@@ -117,7 +122,7 @@ class Product:
 
     # The input. Steps that are not `live`, and the end of the last one, are 0.
 
-    def unit_point(
+    def _unit_point(
         self, b: Emitter, place: Sequence[Instr], step: Instr, member: Instr, live: Instr | None
     ) -> tuple[Point, Instr | None, Instr | None]:
         """Where a unit lies, whether that is inside the input, and whether it is a part of the sum."""
@@ -132,13 +137,23 @@ class Product:
             live = step * QUAD + member < sizes.ceil_div(self.length, lanes)
         return *input_point(b, self.spec, place, tap, unit * lanes, lanes, live), live
 
+    def input_position(
+        self, b: Emitter, place: Sequence[Instr], step: Instr, member: Instr, live: Instr | None
+    ) -> tuple[Instr, Instr | None]:
+        """Of a unit that can be copied, and whether to read it."""
+        point, inside, live = self._unit_point(b, place, step, member, live)
+        assert self.spec.x.view is not None
+        return point.position(self.spec.x.view), both(inside, live)
+
     def input(
         self, b: Emitter, place: Sequence[Instr], step: Instr, member: Instr, live: Instr | None
     ) -> Instr:
         """The words of a unit."""
         spec = self.spec
+        if self.copies_input:
+            return _words(b, spec.x, *self.input_position(b, place, step, member, live))
         if not self.gathers:
-            return pack(read(spec, *self.unit_point(b, place, step, member, live)))
+            return pack(read(spec, *self._unit_point(b, place, step, member, live)))
         elements = []
         for lane in range(self.lanes):
             number = (step * QUAD + member) * self.lanes + lane
@@ -149,18 +164,21 @@ class Product:
 
     # The weights
 
-    def weights_unit(self, step: Operand, half: Operand, pair: Instr, member: Instr) -> Instr:
-        """The number of 16 packed bytes, which hold a half of a unit for each filter of the pair."""
-        b = pair.builder
-        return (b.value(step) * 2 + half) * (self.pairs * QUAD) + (pair * QUAD + member)
+    def weights_position(
+        self, b: Emitter, image: Sequence[Instr], pair: Instr, step: Instr, half: Operand, member: Instr
+    ) -> Instr:
+        """Of 16 packed bytes, which hold a half of a unit for each filter of the pair."""
+        assert self.spec.weights.view is not None
+        unit = (step * 2 + half) * (self.pairs * QUAD) + (pair * QUAD + member)
+        return Point(b, image).position(self.spec.weights.view) + unit * self.lanes
 
     def weights(
         self, b: Emitter, image: Sequence[Instr], pair: Instr, step: Instr, member: Instr, live: Instr | None
     ) -> Instr:
         """The words of a unit of two filters, in turns."""
         if self.is_packed:
-            numbers = (self.weights_unit(step, half, pair, member) for half in (0, 1))
-            return b.join([pack(weights_vector(b, self.spec, image, n, self.lanes, live)) for n in numbers])
+            positions = (self.weights_position(b, image, pair, step, half, member) for half in (0, 1))
+            return b.join([_words(b, self.spec.weights, position, live) for position in positions])
         first = (step * QUAD + member) * self.lanes
         live = live if sizes.divides(QUAD * self.lanes, self.depth) else first < self.depth
         mask, units = lanes_below(b, first, self.lanes, self.depth), []

@@ -9,10 +9,9 @@ from kernlet.ir import warps
 from kernlet.ir.builder import number
 from kernlet.ir.nodes import Instr
 from kernlet.ir.warps import QUAD
-from kernlet.kernels.emitter import Point
 from kernlet.kernels.terms import Term
 from kernlet.kernels.warps.direct import Sums
-from kernlet.kernels.warps.product import UNIT_WORDS, both, clamped
+from kernlet.kernels.warps.product import UNIT_WORDS, clamped
 
 _LINE = QUAD * UNIT_WORDS  # words: what one quad reads or writes at once
 _BRIEF = 4  # slabs: the epilogue's loads would otherwise take much of the time
@@ -93,16 +92,12 @@ class StagedSums(Sums):
         warps.copy(self.shared, to, self.b.buffer_of(load.attr, load.dtype), position, wanted)
 
     def _fetch_weights(self, slab: Instr) -> None:
-        product, tile, weights = self.product, self.tile, self.product.spec.weights
-        assert weights.view is not None
-        start = Point(self.b, self.image).position(weights.view)
+        product, tile = self.product, self.tile
         for offset, row, column in self._shares(2 * self._slab, tile.columns // 2):
             pair = clamped(self.first_pair + column, product.pairs, tile.columns // 2)
-            unit = product.weights_unit(slab * self._slab, row, pair, self.member)
+            position = product.weights_position(self.b, self.image, pair, slab * self._slab, row, self.member)
             to = self._position(slab, _swizzled(self._own_line, tile.run), offset)
-            self._copy(
-                to, weights, start + unit * product.lanes, self._live(slab, slab * self._slab + row // 2)
-            )
+            self._copy(to, product.spec.weights, position, self._live(slab, slab * self._slab + row // 2))
 
     def _fetch_input(self, slab: Instr) -> None:
         b, product, x = self.b, self.product, self.product.spec.x
@@ -111,8 +106,7 @@ class StagedSums(Sums):
             step = slab * self._slab + column
             unit = b, place, step, self.member, self._live(slab, step)
             to = self._position(slab, _swizzled(self._own_line, self._slab), self._input_start + offset)
-            if x.view is not None and product.copies_input:
-                point, inside, live = product.unit_point(*unit)
-                self._copy(to, x, point.position(x.view), both(inside, live))
+            if product.copies_input:
+                self._copy(to, x, *product.input_position(*unit))
             else:
                 b.store(self.shared, to, product.input(*unit), aligned=UNIT_WORDS)
