@@ -1,53 +1,20 @@
-"""Times each kernel of a model on the CPU, in order, so that caches are as a real run leaves them.
+"""A quicker `kernlet profile`: it measures no limits, and adds up the launches of the same work.
 
 python benchmarks/profile_model.py MODEL [--threads N] [--size NAME=N ...]
 """
 
 import argparse
-import time
 
 import numpy as np
-from inputs import random_inputs
 
 import kernlet as kl
-from kernlet.runtime.stages import Run
-
-
-class Recording(Run):
-    """Keeps what each stage was given."""
-
-    def launch(self, *stage):
-        self.launched.append(stage)
-        super().launch(*stage)
-
-
-def stages_of(model, arrays):
-    """For each stage that a call runs: its Executable, its Bound and its operands."""
-    if not model.stages:
-        bound = model.bind(arrays)
-        return [(model.executable, bound, (*arrays, *(np.empty(*result) for result in bound.results)))]
-    recording = Recording(model.stages, arrays, model.symbols(arrays))
-    recording.launched = []
-    recording.results()
-    return recording.launched
+from kernlet.measure.inputs import random_inputs
+from kernlet.measure.launches import timed
 
 
 def profile(model, arrays, seconds=1.0):
-    """For each launch: its name, operations, bytes and lower-quartile seconds."""
-    steps, runs = [], []
-    for executable, bound, operands in stages_of(model, arrays):
-        steps += bound.steps
-        for launch in bound.schedule.launches:
-            schedule = bound.schedule._replace(launches=[launch])
-            runs.append((model.device.prepare(executable.module, executable.constants, schedule), operands))
-    rounds, deadline = [], time.perf_counter() + seconds
-    while time.perf_counter() < deadline or len(rounds) < 5:
-        stamps = [time.perf_counter()]
-        for run, operands in runs:
-            run(operands)
-            stamps.append(time.perf_counter())
-        rounds.append(np.diff(stamps))
-    return [(*step, taken) for step, taken in zip(steps, np.quantile(rounds, 0.25, axis=0), strict=True)]
+    """For each launch: its name, operations, bytes and seconds."""
+    return [(step.name, *amounts) for step, *amounts in timed(model, arrays, seconds)]
 
 
 def main():

@@ -1,66 +1,16 @@
-"""Times libraries against each other: each in a process of its own, in alternating rounds."""
+"""Races libraries, checks their results, and prints the ratios."""
 
-import multiprocessing
-import os
 import statistics
-import time
 
 import numpy as np
-from libraries import NotApplicable
 
-ROUNDS = 5
-ROUND_SECONDS = 0.2
-SETTLE_SECONDS = 0.1  # for the last library's threads to stop spinning
-
-
-def median_seconds(call, seconds=ROUND_SECONDS):
-    """Brief calls are timed in batches, so that reading the clock does not count."""
-    deadline, calls = time.perf_counter() + seconds / 4, 0
-    while time.perf_counter() < deadline:
-        call()
-        calls += 1
-    batch, samples = range(max(int(calls / (seconds / 4) * 50e-6), 1)), []
-    deadline = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < deadline or len(samples) < 3:
-        for _ in batch:
-            call()
-        samples.append((time.perf_counter() - start) / len(batch))
-    return statistics.median(samples)
-
-
-def _serve(connection):
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the peers' logs
-    call = None
-    while True:
-        request = connection.recv()
-        if isinstance(request, float):
-            connection.send(median_seconds(call, request))
-            continue
-        try:
-            call = request()
-            results = call()
-            connection.send(
-                [np.asarray(one) for one in (results if isinstance(results, tuple | list) else [results])]
-            )
-        except NotApplicable:
-            connection.send(None)
-        except Exception as error:
-            connection.send(f"{type(error).__name__}: {str(error).strip()[:200]}")
+from kernlet.measure.race import ROUND_SECONDS, ROUNDS, Workers, median_seconds
 
 
 class Race:
     def __init__(self, rounds=ROUNDS, seconds=ROUND_SECONDS):
         self.rounds, self.seconds = rounds, seconds
-        self._workers = {}
-
-    def _ask(self, library, request):
-        if library not in self._workers:
-            ours, theirs = multiprocessing.Pipe()
-            multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs,), daemon=True).start()
-            theirs.close()
-            self._workers[library] = ours
-        self._workers[library].send(request)
-        return self._workers[library].recv()
+        self._workers = Workers()
 
     def run(self, entrants, agree, oracle=None):
         """Median seconds for each library. `entrants` maps names to picklable functions that build the call.
@@ -68,23 +18,21 @@ class Race:
         `oracle` builds the reference, or else the first peer does. Kernlet must `agree` with it; a peer that
         does not is still timed, and named.
         """
-        results = {library: self._ask(library, build) for library, build in entrants.items()}
+        results = {library: self._workers.enter(library, build) for library, build in entrants.items()}
         for library, result in results.items():
             if isinstance(result, str):
                 print(f"  ({library} failed: {result})")
         results = {library: result for library, result in results.items() if isinstance(result, list)}
         reference = next(result for library, result in results.items() if library != "kernlet")
-        reference = self._ask("oracle", oracle) if oracle else reference
+        reference = self._workers.enter("oracle", oracle) if oracle else reference
         wrong = [library for library, result in results.items() if not agree(result, reference)]
         if "kernlet" in wrong or "kernlet" not in results:
             raise SystemExit("Kernlet's result is not the reference's")
         if wrong:
             print(f"  ({', '.join(wrong)}: another result than the reference)")
         rounds = {library: [] for library in results}
-        for _ in range(self.rounds):
-            for library, times in rounds.items():
-                time.sleep(SETTLE_SECONDS)
-                times.append(self._ask(library, self.seconds))
+        for library, taken in self._workers.rounds(results, median_seconds, self.rounds, self.seconds):
+            rounds[library].append(taken)
         return {library: statistics.median(times) for library, times in rounds.items()}
 
 

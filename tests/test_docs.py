@@ -44,6 +44,7 @@ def test_the_table_of_operators_is_current():
 
 
 def test_every_option_of_the_command_is_described():
-    commands = typer.main.get_command(app).commands.values()
+    root = typer.main.get_command(app)
+    commands = [root, *root.commands.values(), *root.commands["cache"].commands.values()]
     options = {name for command in commands for one in command.params for name in one.opts if "--" in name}
     assert options == set(re.findall(r"--[a-z]+", text(ROOT / "docs" / "command.md")))

@@ -13,6 +13,7 @@ TOP_DOWN = [
     "stand_ins",
     "onnxruntime",
     "litert",
+    "measure",
     "api",
     "formats",
     "ops",

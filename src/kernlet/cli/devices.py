@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 
 from kernlet.backends import registry
-from kernlet.cli.terminal import show_table
+from kernlet.cli import options
+from kernlet.cli.terminal import say, show_json, show_table
 from kernlet.core.errors import DeviceError
 
 
@@ -22,21 +23,22 @@ def _gpu_advice(kind: str) -> str:
     return advice
 
 
-def devices() -> None:
+def devices(as_json: options.AsJson = False) -> None:
     """List the devices, and say what to install for those that are missing."""
-    usable, rows, remarks = registry.devices(), [], []
+    remarks = {}
     for kind in registry.KINDS:
         try:
-            best = registry.device(kind)
+            if not registry.device(kind).is_gpu and kind != "cpu":
+                remarks[kind] = _gpu_advice(kind)
         except DeviceError as error:
-            remarks.append(f"{kind}: {error}")
-            continue
-        if kind != "cpu" and not best.is_gpu:
-            remarks.append(f"{kind}: {_gpu_advice(kind)}")
-        for number, device in enumerate(device for device in usable if device.kind == kind):
-            rows.append(
-                [f"{kind}:{number}" if number else kind, "GPU" if device.is_gpu else "CPU", device.name]
-            )
+            remarks[kind] = str(error)
+    found = [
+        {"device": registry.spec_of(one), "is_gpu": one.is_gpu, "name": one.name}
+        for one in registry.devices()
+    ]
+    if as_json:
+        return show_json({"devices": found, "missing": remarks})
+    rows = ([str(one["device"]), "GPU" if one["is_gpu"] else "CPU", str(one["name"])] for one in found)
     show_table(rows, ["Device", "Runs on", "Name"])
-    for remark in remarks:
-        print(f"\n{remark}")
+    for kind, remark in remarks.items():
+        say(f"\n{kind}: {remark}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +14,15 @@ from kernlet.core.errors import ValidationError
 from kernlet.core.info import TensorInfo
 
 _MODES = {1: "L", 3: "RGB"}  # by the number of channels
+_FROM_PHONES = (".heic", ".heif")
 _IMAGENET = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+_note_once = functools.cache(note)
+
+
+def suffixes() -> set[str]:
+    """With those of phones, which Pillow cannot read: they deserve a message."""
+    readable = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    return readable - {".h5", ".hdf", ".mpeg", ".mpg"} | {*_FROM_PHONES}
 
 
 def read_picture(path: Path) -> Image.Image:
@@ -22,7 +31,8 @@ def read_picture(path: Path) -> Image.Image:
         with Image.open(path) as file:
             picture = ImageOps.exif_transpose(file)
     except Image.UnidentifiedImageError:
-        raise ValidationError(f"cannot read {path}: expected a picture or a .npy file") from None
+        wanted = "a JPEG or PNG copy" if path.suffix.lower() in _FROM_PHONES else "a picture or a .npy file"
+        raise ValidationError(f"cannot read {path}: expected {wanted}") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValidationError(f"cannot read {path}: {error}") from None
     if picture.mode == "F":
@@ -58,7 +68,7 @@ def as_input(
     else:
         # Channels come first in models from PyTorch, whose classifiers share ImageNet's statistics.
         guess = _IMAGENET if channels_first and channels == 3 else ((0,), (255,))
-        note("assuming --mean {} --std {}".format(*(",".join(map(str, numbers)) for numbers in guess)))
+        _note_once("assuming --mean {} --std {}".format(*(",".join(map(str, one)) for one in guess)))
         values = _normalized(pixels, info, *guess)
     values = values.transpose(2, 0, 1) if channels_first else values
     return (values[None] if len(info.shape) == 4 else values).astype(info.dtype)

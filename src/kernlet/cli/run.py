@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
-from kernlet.api.load import load
-from kernlet.cli import pictures
-from kernlet.cli.labels import read_labels
-from kernlet.cli.terminal import show_table
+from kernlet.cli import feeds, options
+from kernlet.cli.terminal import as_shape, note, progress, say, show_json, show_table
 from kernlet.core.errors import ValidationError
 from kernlet.core.info import TensorInfo
 
 
 def run(
-    model: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="An ONNX or TFLite file.")],
-    image: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A picture, or a .npy file.")],
+    model: options.Model,
+    inputs: Annotated[
+        list[Path], typer.Argument(exists=True, help="Pictures, .npy or .npz files, or folders of them.")
+    ],
     labels: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="The names of the classes, one a line.")
     ] = None,
-    device: Annotated[str, typer.Option(help="One of those that 'kernlet devices' lists.")] = "cpu",
     top: Annotated[int, typer.Option(min=1, help="How many classes to print.")] = 5,
     mean: Annotated[
         str | None, typer.Option(help="Subtracted from pixels of 0 to 255: one number, or R,G,B.")
@@ -34,32 +34,53 @@ def run(
         int | None,
         typer.Option(min=1, max=16384, help="The height and width, if the model leaves them open."),
     ] = None,
-    threads: Annotated[int | None, typer.Option(min=1, help="On the CPU. By default, one a core.")] = None,
     save: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="Write the outputs to this .npz file.")
+        Path | None,
+        typer.Option(help="Write the outputs to this .npz file; for many inputs, to this folder."),
     ] = None,
+    device: options.DeviceName = "cpu",
+    threads: options.Threads = None,
+    precision: options.Precision = None,
+    shape: options.Shapes = None,
+    as_json: options.AsJson = False,
 ) -> None:
-    """Run a model on a picture, and print the best classes."""
-    means, deviations = _numbers("--mean", mean), _numbers("--std", std)
-    if deviations and min(deviations) < 1:
+    """Run a model on pictures or arrays, and print the best classes."""
+    scaling = feeds.Scaling(size, _numbers("--mean", mean), _numbers("--std", std))
+    if scaling.deviation and min(scaling.deviation) < 1:
         raise typer.BadParameter(
             f"got {std}, expected 1 or more: pixels run from 0 to 255", param_hint="--std"
         )
-    is_array = image.suffix.lower() == ".npy"
-    if is_array and (means or deviations or size):
-        raise typer.BadParameter("--mean, --std and --size are for pictures; a .npy file goes in as it is")
-    program = load(model, device=device, threads=threads)
-    if len(program.inputs) != 1:
-        raise ValidationError(f"got a model with the inputs {list(program.inputs)}, expected one input")
-    ((name, info),) = program.inputs.items()
-    if is_array:
-        data = _read_array(image, info)
-    else:
-        data = pictures.as_input(pictures.read_picture(image), info, size, means, deviations)
-    results = program.run({name: data})
-    if save:
-        _save(save, results)
-    _show({name: _real(results[name], info) for name, info in program.outputs.items()}, labels, top)
+    files = [file for path in inputs for file in (_files_in(path) if path.is_dir() else [path])]
+    if any(scaling) and all(file.suffix.lower() in feeds.ARRAY_SUFFIXES for file in files):
+        raise typer.BadParameter("--mean, --std and --size are for pictures; an array goes in as it is")
+    is_many = files != inputs[:1]
+    destinations = _destinations(save, files, is_many)
+    options.check_destinations(destinations, [model, labels, *files])
+    program = options.loaded(model, options.load_options(device, threads, precision, shape))
+    names = functools.cache(functools.partial(_read_labels, labels)) if labels else None
+
+    reports: list[dict[str, Any]] = []
+    with progress("Running", len(files)) as advance:
+        for file, destination in zip(files, destinations, strict=True):
+            try:
+                results = program.run(feeds.read(file, program.inputs, scaling))
+            except ValidationError as error:
+                if not is_many:
+                    raise
+                note(f"kernlet: {error}" if str(file) in str(error) else f"kernlet: {file}: {error}")
+                reports.append({"input": str(file), "error": str(error)})
+            else:
+                if destination:
+                    feeds.save(destination, results)
+                outputs = {name: _real(results[name], info) for name, info in program.outputs.items()}
+                reports.append({"input": str(file), **_report(outputs, names, top)})
+                if not as_json:
+                    _show(reports[-1], is_many)
+            advance()
+    if as_json:
+        show_json(reports)
+    if any("error" in report for report in reports):
+        raise typer.Exit(1)
 
 
 def _numbers(option: str, text: str | None) -> list[float] | None:
@@ -73,22 +94,34 @@ def _numbers(option: str, text: str | None) -> list[float] | None:
         ) from None
 
 
-def _read_array(path: Path, info: TensorInfo) -> np.ndarray:
-    try:
-        with path.open("rb") as file:
-            array = np.lib.format.read_array(file)
-    except (OSError, ValueError, MemoryError) as error:
-        raise ValidationError(f"cannot read {path} as a .npy file: {error}") from None
-    if array.dtype.kind == info.dtype.kind == "f":  # NumPy saves float64 unless told otherwise
-        array = array.astype(info.dtype)
-    return array[None] if array.ndim == len(info.shape) - 1 else array
+def _read_labels(path: Path, classes: int) -> list[str]:
+    from kernlet.cli.labels import read_labels
+
+    return read_labels(path, classes)
 
 
-def _save(path: Path, results: Mapping[str, np.ndarray]) -> None:
-    try:
-        np.savez(path, **results)  # type: ignore[arg-type]
-    except OSError as error:
-        raise ValidationError(f"cannot write {path}: {error.strerror}") from None
+def _files_in(folder: Path) -> list[Path]:
+    from kernlet.cli import pictures
+
+    visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    known = {*feeds.ARRAY_SUFFIXES, *pictures.suffixes()}
+    files = [path for path in visible if path.suffix.lower() in known and path.is_file()]
+    if not files:
+        raise ValidationError(
+            f"got the folder {folder}, expected pictures, .npy or .npz files directly in it"
+        )
+    if others := sorted(path.name for path in {*visible} - {*files}):
+        note(f"passing over {', '.join(others[:3])}" + f" and {len(others) - 3} more" * (len(others) > 3))
+    return files
+
+
+def _destinations(save: Path | None, files: list[Path], is_many: bool) -> list[Path | None]:
+    if save is None:
+        return [None] * len(files)
+    if not is_many and not save.is_dir():
+        return [save if save.suffix.lower() == ".npz" else save.with_name(f"{save.name}.npz")]
+    save.mkdir(exist_ok=True)
+    return [save / f"{file.name}.npz" for file in files]
 
 
 def _real(stored: np.ndarray, info: TensorInfo) -> np.ndarray:
@@ -101,20 +134,48 @@ def _real(stored: np.ndarray, info: TensorInfo) -> np.ndarray:
     return (values - np.reshape(info.quant.zero_point, along)) * np.reshape(info.quant.scale, along)
 
 
-def _show(outputs: Mapping[str, np.ndarray], labels: Path | None, top: int) -> None:
+def _report(
+    outputs: Mapping[str, np.ndarray], names: Callable[[int], list[str]] | None, top: int
+) -> dict[str, Any]:
     """A single vector holds the scores of classes. Other outputs are summarised."""
     first, *others = outputs.values()
-    if not others and first.size in first.shape:
+    if not others and first.size and first.size in first.shape:
         scores = first.ravel()
-        names = read_labels(labels, scores.size) if labels else [""] * scores.size
-        best = np.argsort(-scores, kind="stable")[:top]
-        show_table([*filter(None, [names[i]]), f"{scores[i]:.4f}", f"class {i}"] for i in best)
-    elif labels:
-        shapes = ", ".join(str(list(values.shape)) for values in outputs.values())
+        return {
+            "classes": [
+                {"class": i, "label": names and names(scores.size)[i], "score": scores.item(i)}
+                for i in np.argsort(-scores, kind="stable")[:top].tolist()
+            ]
+        }
+    if names:
+        shapes = ", ".join(as_shape(values.shape) for values in outputs.values())
         raise ValidationError(f"got --labels for outputs of shape {shapes}, expected one vector of scores")
+    return {
+        "outputs": [
+            {
+                "name": name,
+                "shape": x.shape,
+                "least": float(x.min(initial=math.inf)),
+                "greatest": float(x.max(initial=-math.inf)),
+            }
+            for name, x in outputs.items()
+        ]
+    }
+
+
+def _show(report: dict[str, Any], is_many: bool) -> None:
+    if is_many:
+        say(report["input"])
+    if "classes" in report:
+        show_table(
+            [*filter(None, [one["label"]]), f"{one['score']:.4f}", f"class {one['class']}"]
+            for one in report["classes"]
+        )
     else:
         rows = (
-            [name, str(list(x.shape)), f"{x.min(initial=math.inf):.4g}", f"{x.max(initial=-math.inf):.4g}"]
-            for name, x in outputs.items()
+            [one["name"], as_shape(one["shape"]), f"{one['least']:.4g}", f"{one['greatest']:.4g}"]
+            for one in report["outputs"]
         )
         show_table(rows, ["Output", "Shape", "Least", "Greatest"])
+    if is_many:
+        say()

@@ -28,6 +28,7 @@ from kernlet.kernels import terms
 from kernlet.kernels.ordered import Ordered
 from kernlet.kernels.terms import Contraction, Job, Rows, Storage, Term
 
+_LONGEST_ORIGIN = 160  # TFLite's converter joins the names of all that it fuses
 _MOST_TERMS = 160  # in one kernel; more would spill registers and compile slowly
 _MOST_STORAGES = 12
 _MOST_GUARDS = 3  # each doubles the code of all that it surrounds
@@ -60,6 +61,7 @@ class Fusion:
         self._lazies: dict[Value, Lazy] = {}
         self._homes: dict[Value, Term] = {}
         self._origins: dict[Term, dict[str, None]] = {}
+        self._ends: dict[str, int] = {}  # where the last value of each origin comes in the order
 
         places = []
         for position, value in enumerate([*graph.inputs.values(), *graph.outputs.values()]):
@@ -90,14 +92,17 @@ class Fusion:
     def _note_origins(self, value: Value) -> None:
         lazy = self._lazies[value]
         if not lazy.is_stored and not value.is_constant:
+            self._ends[value.origin] = len(self._lazies)
             sources = [self._lazies[source].term for source in value.inputs if source in self._lazies]
             earlier = {name: None for term in sources for name in self._origins.get(term, ())}
             self._origins.setdefault(lazy.term, {**earlier, value.origin: None})
 
     def origins(self, job: Job) -> list[str]:
         """The operators, or a model's nodes, whose work is in a job."""
-        found = (name for one in (*job.earlier, job) for name in self._origins.get(one.term, ()))
-        return list(dict.fromkeys(filter(None, found)))
+        found = {
+            name: None for one in (*job.earlier, job) for name in self._origins.get(one.term, ()) if name
+        }
+        return [name[:_LONGEST_ORIGIN] for name in sorted(found, key=lambda name: self._ends.get(name, 0))]
 
     def _must_store(self, value: Value) -> bool:
         lazy, ownership = self._lazies[value], self.ownership

@@ -12,6 +12,7 @@ import numpy as np
 
 from kernlet.api import dropin
 from kernlet.api.load import opened
+from kernlet.api.outlines import outline
 from kernlet.core.errors import ModelError, ValidationError
 from kernlet.litert.subgraph import Subgraph
 
@@ -56,7 +57,7 @@ class Interpreter:
                 raise ValidationError(f"Kernlet cannot honour {name}, without which results would differ")
         try:
             self._data, _ = opened(model_path or model_content)
-            self._outline = dropin.outline("tflite", self._data)
+            self._outline = outline("tflite", self._data)
         except ModelError as error:
             raise ValidationError(str(error)) from None  # LiteRT's is a ValueError too
         self._options = {"device": dropin.device_for("cpu"), "threads": dropin.threads_for(num_threads)}
@@ -69,8 +70,8 @@ class Interpreter:
             if number and number not in signatures:
                 raise ValidationError(f"got the subgraph {number}, expected the first, or a signature's")
             signature: Any = signatures[number] if number else None
-            outline = self._outline["subgraphs"][number]
-            self._subgraphs[number] = Subgraph(self._data, outline, signature, **self._options)
+            declared = self._outline["subgraphs"][number]
+            self._subgraphs[number] = Subgraph(self._data, declared, signature, **self._options)
         return self._subgraphs[number]
 
     def allocate_tensors(self) -> None:

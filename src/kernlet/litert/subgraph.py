@@ -111,7 +111,8 @@ class Subgraph:
         if (key := (shapes, self._inner)) not in self._programs:
             names = [*(self._names[index] for index in (*self.outputs, *self._inner)), *self._variables]
             outputs = list(dict.fromkeys(names)) if self._inner else None
-            pinned = dict(zip([self._names[index] for index in self.inputs], shapes or (), strict=False))
+            pairs = zip(self.inputs, shapes or (), strict=False)
+            pinned = {self._names[i]: shape for i, shape in pairs if self.tensors[i]["varying_axes"]}
             try:
                 program = self._load(self._file_for(shapes), shapes=pinned or None, outputs=outputs)
             except (UnsupportedError, ModelError):

@@ -13,6 +13,7 @@ import numpy as np
 
 from kernlet.api import dropin
 from kernlet.api.load import load, opened
+from kernlet.api.outlines import outline
 from kernlet.api.program import Program
 from kernlet.api.tensor import Tensor
 from kernlet.core.errors import Error, ValidationError
@@ -58,7 +59,7 @@ class InferenceSession:
         for option in ("enable_profiling", "optimized_model_filepath"):
             if getattr(self._sess_options, option):
                 warnings.warn(f"Kernlet writes no file for {option}", stacklevel=2)
-        self._outline = dropin.outline("onnx", opened(path_or_bytes)[0])
+        self._outline = outline("onnx", opened(path_or_bytes)[0])
         self._spec = ""
         self._use(providers, provider_options)
 

@@ -68,6 +68,8 @@ class CpuDevice(Device):
 
     @cached_property
     def threads(self) -> ThreadPool:
+        if host.requested_cpu():
+            host.require(self.features)
         return ThreadPool()
 
     def default_threads(self) -> int:

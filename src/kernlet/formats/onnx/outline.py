@@ -18,6 +18,7 @@ def outline(data: bytes | memoryview) -> dict[str, Any]:
         return {
             "inputs": [_port(one) for one in graph.input if one.name not in stored],
             "outputs": [_port(one) for one in graph.output],
+            "types": {_text(one.name): _type(one.type) for one in (*graph.input, *graph.output)},
             "metadata": {
                 "custom_metadata_map": {_text(one.key): _text(one.value) for one in model.metadata_props},
                 "description": _text(model.doc_string),
@@ -33,6 +34,13 @@ def outline(data: bytes | memoryview) -> dict[str, Any]:
 def _text(field: str | bytes) -> str:
     """Protocol buffers give bytes for a string that is not UTF-8."""
     return field.decode(errors="replace") if isinstance(field, bytes) else field
+
+
+def _type(kind: onnx.TypeProto) -> str:
+    if not kind.HasField("tensor_type"):
+        return (kind.WhichOneof("value") or "unknown").removesuffix("_type")
+    names = {number: name.lower() for name, number in onnx.TensorProto.DataType.items()}
+    return (names | {1: "float32", 11: "float64"}).get(kind.tensor_type.elem_type, "unknown")
 
 
 def _port(port: onnx.ValueInfoProto) -> tuple[str, list[int | str | None] | None]:

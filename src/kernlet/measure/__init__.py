@@ -1,0 +1,1 @@
+"""Timing for the command and the benchmarks: kernels, the limits of a device, and other runtimes."""

@@ -1,0 +1,29 @@
+"""Seeded inputs for a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from kernlet.core.info import TensorInfo
+
+
+def random_inputs(
+    infos: Mapping[str, TensorInfo], sizes: Mapping[str, int] | None = None
+) -> dict[str, np.ndarray]:
+    """An open size comes from `sizes`; otherwise it is 1 if it first occurs on a first axis, and else 64."""
+    random, arrays, known = np.random.default_rng(0), {}, dict(sizes or {})
+    for name, info in infos.items():
+        shape = [
+            known.setdefault(size, 64 if axis else 1) if isinstance(size, str) else size
+            for axis, size in enumerate(info.shape)
+        ]
+        if info.dtype.kind not in "biu":
+            arrays[name] = np.asarray(random.standard_normal(shape), info.dtype)
+        elif info.dtype.itemsize == 1:
+            arrays[name] = np.asarray(random.integers(0, 256, shape)).astype(info.dtype)
+        else:  # token numbers; masks and segment numbers are 1
+            most = 2 if "mask" in name or "type" in name else 1000
+            arrays[name] = np.asarray(random.integers(1, most, shape, info.dtype))
+    return arrays
