@@ -9,7 +9,7 @@ OPEN_MODELS := build/models/*_open.onnx build/models/minilm.onnx build/models/mi
 # Software drivers for OpenCL and OpenGL ES, and two checkers of generated code.
 TEST_PACKAGES := pocl-opencl-icd libegl1 libegl-mesa0 libgles2 libgl1-mesa-dri glslang-tools oclgrind
 
-.PHONY: demo test bench bench-gpu lint test-models test-small test-cuda test-arm docs drivers
+.PHONY: demo test bench bench-gpu lint test-models test-small test-cuda test-arm conformance docs drivers
 
 # make demo IMAGE=photo.jpg DEVICE=opencl
 demo: $(VENV)/has-demo
@@ -61,6 +61,7 @@ bench: $(EXPORT_VENV)/has-peers
 	$(RACE)/models.py $(SMALL_MODELS) $(OPEN_MODELS) --batch 8
 	$(RACE)/models.py $(OPEN_MODELS) --changing
 	$(RACE)/models.py $(filter-out %_quantized.onnx,$(OPEN_MODELS)) --precision bfloat16 --peers openvino
+	$(RACE)/generators.py build/models/generators
 	$(RACE)/operators.py
 	$(RACE)/families.py
 	$(RACE)/costs.py build/models
@@ -74,6 +75,11 @@ bench-gpu: $(EXPORT_VENV)/has-peers
 ifneq ($(shell command -v nvidia-smi),)
 	$(RACE)/gpu.py --device cuda $(GPU_MODELS)
 endif
+
+# ONNX's node tests. The CPU takes two minutes, and a software OpenCL driver a quarter of an hour.
+DEVICES ?= cpu opencl gles
+conformance: drivers $(VENV)/has-test
+	POCL_WORK_GROUP_SPECIALIZATION=0 $(BIN)/python tests/onnx_node_cases.py $(DEVICES)
 
 docs: $(VENV)/has-test
 	$(BIN)/python scripts/operators_page.py > docs/operators.md

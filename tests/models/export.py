@@ -17,6 +17,7 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
+from onnxruntime.transformers import optimizer
 
 FOLDER = Path(__file__).resolve().parents[2] / "build" / "models"
 IMAGE = (1, 3, 224, 224)
@@ -140,6 +141,11 @@ def quantized_resnet(form: quantization.QuantFormat, path: Path) -> None:
     )
 
 
+def fused_minilm(path: Path) -> None:
+    """As ONNX Runtime's optimiser writes it, and as fastembed ships such models."""
+    optimizer.optimize_model(str(fetch("minilm")), "bert", 12, 384, opt_level=1).save_model_to_file(str(path))
+
+
 WRITERS: dict[str, Callable[[Path], None]] = {
     "minilm": partial(download, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm_quantized": partial(download, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
@@ -150,7 +156,8 @@ WRITERS: dict[str, Callable[[Path], None]] = {
     "vit": vit,
     "detr": detr,
     "whisper_encoder": whisper_encoder,
-    # Apart, since random inputs do not suit them.
+    # In folders of their own, which the benchmark of all models leaves out.
+    "fused/minilm": fused_minilm,
     "generators/gpt2": gpt2,
     "generators/piper": partial(
         download, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"

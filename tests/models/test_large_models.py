@@ -51,9 +51,10 @@ def test_whispers_encoder(device):
     assert_as_onnxruntime(FOLDER / "whisper_encoder.onnx", device, [floats(1, 80, 3000)])
 
 
-def test_minilm_at_several_shapes(device):
+@pytest.mark.parametrize("name", ["minilm", "fused/minilm"])
+def test_minilm_at_several_shapes(name, device):
     calls = [sentences(*shape) for shape in BATCHES_AND_LENGTHS]
-    assert_as_onnxruntime(FOLDER / "minilm.onnx", device, *calls)
+    assert_as_onnxruntime(FOLDER / f"{name}.onnx", device, *calls)
 
 
 def test_quantized_minilm_at_several_shapes(device):
