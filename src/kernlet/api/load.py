@@ -14,7 +14,7 @@ from kernlet.api.recipes import Recipe
 from kernlet.backends.device import Device
 from kernlet.core import cache
 from kernlet.core.errors import UnsupportedError, ValidationError
-from kernlet.core.files import ExternalFiles, mapped
+from kernlet.core.files import ExternalFiles, File
 from kernlet.runtime import plan as plans
 
 if TYPE_CHECKING:
@@ -40,10 +40,10 @@ def load(
     chosen, threads, budget = checked_device(device), checked_threads(threads), checked_tune(tune)
     options = (_checked_shapes(shapes), _checked_outputs(outputs), _checked_signature(signature))
     half = checked_precision(precision)
-    data, files = opened(model)
-    contents = cache.digest_of(data)
+    file, files = opened(model)
+    contents = file.digest
     request = cache.key(contents, options, half)
-    source = os.path.abspath(model) if isinstance(model, str | os.PathLike) else data
+    source = os.path.abspath(model) if isinstance(model, str | os.PathLike) else file.read()
     keywords = dict(zip(("shapes", "outputs", "signature"), options, strict=True))
     given = {"device": device, "threads": threads, "precision": half and half.name, "tune": tune, **keywords}
 
@@ -57,7 +57,7 @@ def load(
         if not is_tuned or (plan := plans.load(whole_name)) is None:
             from kernlet.api import tuning
 
-            plan = tuning.plan(_read(data, files, *options), chosen, half, threads, budget)
+            plan = tuning.plan(_read(file.read(), files, *options), chosen, half, threads, budget)
             digest = _with_files(contents, files, files.opened)
             whole_name = cache.key(name, digest)
             plans.save(whole_name, plan)
@@ -78,17 +78,17 @@ def load(
 
 
 def _with_files(contents: str, files: ExternalFiles, locations: Iterable[str]) -> str:
-    return cache.digest_of(contents, *map(files.read, locations))
+    return cache.digest_of(contents, *[files.file(location).digest for location in locations])
 
 
-def opened(model: Any) -> tuple[memoryview, ExternalFiles]:
+def opened(model: Any) -> tuple[File, ExternalFiles]:
     if isinstance(model, memoryview) and model.contiguous and memoryview(model.obj).readonly:
-        return model.cast("B"), ExternalFiles(None)  # it cannot change, and so needs no copy
+        return File(model.cast("B")), ExternalFiles(None)  # it cannot change, and so needs no copy
     if isinstance(model, bytes | bytearray | memoryview):
-        return memoryview(bytes(model)), ExternalFiles(None)
+        return File(memoryview(bytes(model))), ExternalFiles(None)
     if not isinstance(model, str | os.PathLike):
         raise ValidationError(f"load: got a {type(model).__name__}, expected a path or the bytes of a model")
-    return mapped(model), ExternalFiles(model)
+    return File(model), ExternalFiles(model)
 
 
 def _read(data: memoryview, files: ExternalFiles, shapes: Any, outputs: Any, signature: str | None) -> Graph:

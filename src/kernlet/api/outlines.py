@@ -7,16 +7,18 @@ import json
 from typing import Any
 
 from kernlet.core import cache
+from kernlet.core.files import File
 
 
-def format_of(data: memoryview) -> str:
-    return "tflite" if bytes(data[4:7]) == b"TFL" else "onnx"
+def format_of(file: File) -> str:
+    return "tflite" if bytes(file.read()[4:7]) == b"TFL" else "onnx"
 
 
-def outline(form: str, data: memoryview) -> dict[str, Any]:
+def outline(form: str, file: File) -> dict[str, Any]:
     """See the `outline` module of each format."""
 
     def read() -> bytes:
-        return json.dumps(importlib.import_module(f"kernlet.formats.{form}.outline").outline(data)).encode()
+        reader = importlib.import_module(f"kernlet.formats.{form}.outline")
+        return json.dumps(reader.outline(file.read())).encode()
 
-    return json.loads(cache.remembered(cache.key("outline", form, data), read))
+    return json.loads(cache.remembered(cache.key("outline", form, file.digest), read))

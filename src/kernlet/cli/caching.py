@@ -15,7 +15,7 @@ from kernlet.cli import options
 from kernlet.cli.terminal import as_bytes, progress, say, show_json, show_table
 from kernlet.core import cache
 from kernlet.core.errors import Error
-from kernlet.core.files import mapped
+from kernlet.core.files import File
 
 app = typer.Typer(help="Show, clear or fill the cache of compiled models.")
 
@@ -88,7 +88,7 @@ def warm(
     os.environ[dropin.DEVICE_VARIABLE] = device
     for model in models:
         options.loaded(model, chosen)
-        outline(form := format_of(data := mapped(model)), data)  # for the drop-ins
+        outline(form := format_of(file := File(model)), file)  # for the drop-ins
         if form == "tflite" and not shape and not precision:
             with progress(f"Compiling {model.name} for its declared shapes"):
                 Interpreter(model).allocate_tensors()

@@ -16,7 +16,7 @@ from kernlet.api.program import Program
 from kernlet.cli import feeds, options
 from kernlet.cli.terminal import as_bytes, as_count, as_nodes, as_shape, say, show_json, show_table
 from kernlet.core.errors import UnsupportedError
-from kernlet.core.files import mapped
+from kernlet.core.files import File
 from kernlet.core.info import TensorInfo
 from kernlet.measure import launches
 
@@ -45,9 +45,9 @@ def inspect(
 
 
 def _declared(model: Path) -> dict[str, Any]:
-    data = mapped(model)
-    found, ends = outline(format_of(data), data), ("inputs", "outputs")
-    if format_of(data) == "onnx":
+    file = File(model)
+    found, ends = outline(format_of(file), file), ("inputs", "outputs")
+    if format_of(file) == "onnx":
         return {end: [_port(name, found["types"][name], shape) for name, shape in found[end]] for end in ends}
     main = found["subgraphs"][0]
     tensors = {end: [main["tensors"][index] for index in main[end]] for end in ends}

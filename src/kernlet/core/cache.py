@@ -7,7 +7,6 @@ import functools
 import mmap
 import os
 import stat
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,11 +24,9 @@ def key(*parts: Any) -> str:
 def digest_of(*parts: Any) -> str:
     digest = xxhash.xxh3_128()
     for part in parts:
-        data = memoryview(part if isinstance(part, bytes | memoryview | mmap.mmap) else repr(part).encode())
+        data = memoryview(part if isinstance(part, bytes | memoryview) else repr(part).encode())
         digest.update(b"%d:" % data.nbytes)
         digest.update(data)
-        if isinstance(data.obj, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            data.obj.madvise(mmap.MADV_DONTNEED)  # a warm load never reads the model again
     return digest.hexdigest()
 
 
@@ -54,19 +51,21 @@ def folder_path() -> str:
         if not os.path.isabs(path):
             raise FileNotFoundError("there is no home folder")
     os.makedirs(path, mode=0o700, exist_ok=True)
-    status = os.stat(path)
-    if os.name == "posix" and (status.st_uid not in (0, os.getuid()) or status.st_mode & _OTHERS_WRITE):
-        raise PermissionError(f"others can write to {path}")
+    _require_private(os.stat(path), path)
     return path
 
 
-_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
+def _require_private(status: os.stat_result, name: str) -> None:
+    is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if os.name == "posix" and (status.st_uid not in (0, os.geteuid()) or is_shared):
+        raise PermissionError(f"others can write to {name}")
 
 
 def read(name: str) -> memoryview | None:
     """An entry, mapped into memory."""
     try:
         with open(os.path.join(folder_path(), f"{name}.kernlet"), "rb") as file:
+            _require_private(os.fstat(file.fileno()), name)  # the folder may have been swapped meanwhile
             entry = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except (OSError, ValueError):  # ValueError: an empty file
         return None
@@ -83,20 +82,21 @@ def _checksum(name: str, pieces: Sequence[Any]) -> bytes:
 
 def write(name: str, pieces: Sequence[Any]) -> None:
     """Stores the pieces end to end, atomically."""
+    nbytes = sum(memoryview(piece).nbytes for piece in pieces)
+    if nbytes > MAX_BYTES - ALIGNMENT:  # it would push out all others, and then itself
+        return
     with contextlib.suppress(OSError):
         folder = folder_path()
-        draft = os.path.join(folder, f"{name}-{os.getpid()}-{threading.get_ident()}.kernlet")
+        draft = os.path.join(folder, f"{name}-{os.urandom(8).hex()}.kernlet")
         try:
             with open(draft, "xb", opener=functools.partial(os.open, mode=0o644)) as file:
                 file.writelines([_checksum(name, pieces), *pieces])
-                written = file.tell()
             os.replace(draft, os.path.join(folder, f"{name}.kernlet"))
         except BaseException:
-            os.unlink(draft)
+            with contextlib.suppress(OSError):  # which would take the place of a KeyboardInterrupt
+                os.unlink(draft)
             raise
-        if written > 1 << 20 or name.startswith(
-            "00"
-        ):  # listing the folder for every small entry would be slow
+        if nbytes > 1 << 20 or name.startswith("00"):  # listing the folder for each small one would be slow
             _evict(folder)
 
 

@@ -56,8 +56,8 @@ class Interpreter:
             if not name.startswith("experimental_") or (value and "delegate" not in name):
                 raise ValidationError(f"Kernlet cannot honour {name}, without which results would differ")
         try:
-            self._data, _ = opened(model_path or model_content)
-            self._outline = outline("tflite", self._data)
+            file, _ = opened(model_path or model_content)
+            self._data, self._outline = file.read(), outline("tflite", file)
         except ModelError as error:
             raise ValidationError(str(error)) from None  # LiteRT's is a ValueError too
         self._options = {"device": dropin.device_for("cpu"), "threads": dropin.threads_for(num_threads)}
