@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
-import threading
 from typing import Any
 
 from kernlet.backends.device import Device
+from kernlet.core import forks
 from kernlet.core.errors import DeviceError, ValidationError
 
 KINDS = ("cpu", "opencl", "gles", "cuda")
 
 _found: dict[str, list[Device]] = {}
-_lock = threading.Lock()
+_lock = forks.lock()
 
 
 def _backend(kind: str) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +11,13 @@ import llvmlite.binding as llvm
 
 from kernlet.backends.cpu import host, system
 from kernlet.backends.cpu.linker import link
+from kernlet.core import forks
 from kernlet.core.errors import ValidationError
 
 # no-builtins keeps LLVM from turning a loop into a call of memset, which nothing here could resolve.
 ATTRIBUTES = 'nounwind "no-builtins" "no-jump-tables"="true" "min-legal-vector-width"="512"'
 
-_lock = threading.Lock()  # llvmlite's global context serves one thread at a time
+_lock = forks.lock()  # llvmlite's global context serves one thread at a time
 
 
 class Machine:
