@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from kernlet.core import limits
 from kernlet.core.errors import DeviceError
 
 # The C library hands large blocks back to the system, and the pages of the next one must be cleared and
@@ -39,6 +40,8 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     nbytes = math.prod(shape) * dtype.itemsize
     try:
         if not RECYCLED_FROM <= nbytes <= _RECYCLED_BYTES - 64:
+            if nbytes > _RECYCLED_BYTES:
+                limits.require_memory(nbytes, f"a result of {dtype}{list(shape)}")
             return np.empty(shape, dtype)
         block = _recycled(nbytes + 64)
     except (MemoryError, ValueError):

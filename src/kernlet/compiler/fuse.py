@@ -32,6 +32,7 @@ _LONGEST_ORIGIN = 160  # TFLite's converter joins the names of all that it fuses
 _MOST_TERMS = 160  # in one kernel; more would spill registers and compile slowly
 _MOST_STORAGES = 12
 _MOST_GUARDS = 3  # each doubles the code of all that it surrounds
+_MOST_FOLDS = 4  # each goes through its row again, with all that came before it
 _CHEAP_TO_REPEAT = 7  # the cost of a term that may be evaluated again for each tap or repetition
 _ROWS_FOR_ALL_WORKERS = 16  # with fewer, and long ones, a reduction needs a kernel that can split them
 _LONG_ROW = 16384
@@ -118,13 +119,12 @@ class Fusion:
                 return True
             if value in ownership.feeds_window and (lazy.anchor or terms.cost(lazy.term) >= _CHEAP_TO_REPEAT):
                 return True
-        storages = {load.attr for load in terms.loads(lazy.term)}
+        whole = terms.walk(lazy.term)
+        if sum(term.op == "fold" for term in whole) > _MOST_FOLDS and value.op == "map":
+            return True
+        storages = {term.attr for term in whole if term.op == "load"}
         varying = sum(storage.slot != CONSTANTS for storage in storages)
-        return (
-            varying > _MOST_STORAGES
-            or len(storages) > 3 * _MOST_STORAGES
-            or len(terms.walk(lazy.term)) > _MOST_TERMS
-        )
+        return varying > _MOST_STORAGES or len(storages) > 3 * _MOST_STORAGES or len(whole) > _MOST_TERMS
 
     # Writing to memory
 

@@ -22,6 +22,7 @@ from kernlet.compiler import (
     portions,
     precision,
     relax,
+    repeats,
     requantize,
     scales,
     siblings,
@@ -29,11 +30,11 @@ from kernlet.compiler import (
 )
 from kernlet.compiler.fuse import Fusion
 from kernlet.compiler.staging import Staging
-from kernlet.core import cache, debug, sizes
+from kernlet.core import cache, debug, limits, sizes
 from kernlet.core.dtypes import DType
 from kernlet.core.sizes import Expr, Size
 from kernlet.core.strided import Strided
-from kernlet.graph.tracing import Graph, require, tracing
+from kernlet.graph.tracing import Allowance, Graph, require, tracing
 from kernlet.graph.value import Value
 from kernlet.ir.outline import outline
 from kernlet.ir.target import Target
@@ -85,6 +86,7 @@ def schedule(
             for job in schedule(stage, target, None, without, half)
         ]
     graph, _ = faults.reported(graph)
+    graph.allowance = Allowance()
     with tracing(graph):
         for name, rule in passes(target).items():
             if name not in without:
@@ -102,15 +104,12 @@ def schedule(
             jobs = chains.joined(jobs, target)
         for job in jobs:
             count = sizes.product(job.anchor.shape if hasattr(job.anchor, "shape") else job.shape)
-            if target.work_groups:
-                require(
-                    sizes.less(count, 2**31),
-                    "got a tensor of {} elements, expected fewer than 2**31 on a GPU",
-                    count,
-                )
+            most, place = (2**31, "a GPU") if target.work_groups else (limits.MAX_ELEMENTS, "a CPU")
+            message = "got a tensor of {} elements, expected fewer than {} on {}"
+            require(sizes.less(count, most), message, count, most, place)
         return [
-            (job, [built._replace(origins=fusion.origins(job)) for built in lower.kernels(job, target)])
-            for job in jobs
+            (job, [built._replace(origins=fusion.origins(job)) for built in kernels])
+            for job, kernels in zip(jobs, repeats.kernels(jobs, target), strict=True)
         ]
 
 
@@ -154,14 +153,16 @@ def plan(
             else:
                 buffers.append((storage.slot, constants.place(storage) if storage.slot == CONSTANTS else 0))
         kernel = built.kernel
-        key = outline(kernel) if device.target.work_groups else len(steps)  # a CPU's printer is as quick
-        if (number := numbers.get(key)) is None:
-            number = numbers[key] = sources.setdefault(device.generate(kernel), len(sources))
+        if id(kernel) not in numbers:
+            key = outline(kernel) if device.target.work_groups else id(kernel)  # a CPU's printer is as quick
+            if key not in numbers:
+                numbers[key] = sources.setdefault(device.generate(kernel), len(sources))
+            numbers[id(kernel)] = numbers[key]
         references = [table.add(size) for size in kernel.sizes]
         steps.append(
             Step(
                 built.name,
-                number,
+                numbers[id(kernel)],
                 table.add(kernel.tasks),
                 kernel.group_size,
                 table.add(built.work),
@@ -225,9 +226,9 @@ def _port(name: str, value: Value, positions: list[int]) -> Port:
 def _kept_through_loops(temporaries: list[Temporary], steps: list[Step]) -> list[Temporary]:
     """What a loop's body reads from outside, its next step reads again."""
     end = 0
-    for repeats, body in itertools.groupby(steps, lambda step: step.repeats):
+    for count, body in itertools.groupby(steps, lambda step: step.repeats):
         start, end = end, end + len(list(body))
-        if repeats is not None:
+        if count is not None:
             temporaries = [
                 t._replace(last=end - 1) if t.first < start <= t.last < end else t for t in temporaries
             ]
@@ -256,6 +257,7 @@ class _Constants:
         return self._offsets[storage]
 
     def joined(self) -> np.ndarray:
+        limits.require_memory(self._end, "the weights")
         memory = np.zeros(self._end + 2 * ALIGNMENT, np.uint8)
         memory = memory[-memory.ctypes.data % ALIGNMENT :][: self._end + ALIGNMENT]
         for storage, offset in self._offsets.items():

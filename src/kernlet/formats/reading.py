@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import struct
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from kernlet.core import dtypes as dt
-from kernlet.core import sizes
+from kernlet.core import limits, sizes
 from kernlet.core.errors import Error, ModelError, UnsupportedError, ValidationError
+from kernlet.core.info import MAX_RANK
 from kernlet.core.sizes import Expr, Shape, Size
 from kernlet.graph import control, fold
 from kernlet.graph import primitives as p
 from kernlet.graph.ratios import ratios
-from kernlet.graph.tracing import current_graph, require, subject
+from kernlet.graph.tracing import allowance, current_graph, require, subject
 from kernlet.graph.value import Value, in_order
 from kernlet.ops import ranges
 from kernlet.ops.operands import real
@@ -32,6 +36,7 @@ _SIGNS_OF_DAMAGE = (
     AttributeError,
     LookupError,
     MemoryError,
+    RecursionError,
     TypeError,
     ValueError,
     struct.error,
@@ -75,10 +80,25 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names[:_LISTED_NAMES])) + more
 
 
+def require_within_limits(shape: Sequence[Size]) -> None:
+    """An empty tensor has strides too, so its other sizes count."""
+    limits.require_at_most(len(shape), MAX_RANK, "axes")
+    count = math.prod(size for size in shape if isinstance(size, int) and size)
+    limits.require_at_most(count, limits.MAX_ELEMENTS, "elements in a tensor")
+
+
+def dense_zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
+    """For the values of a sparse weight."""
+    allowance().sparse_bytes += math.prod(shape) * dtype.itemsize
+    limits.require_at_most(allowance().sparse_bytes, limits.MAX_SPARSE_BYTES, "bytes of sparse weights")
+    return np.zeros(shape, dtype)
+
+
 def contents(x: Value, meaning: str) -> Any:
     """An input that acts as an attribute, as nested lists of numbers and Sizes."""
     array = fold.known(x)
     if array is not None:
+        limits.require_at_most(array.size, limits.MAX_PARTS, f"numbers for {meaning}")
         return array.tolist()
     if sources := {source for source in in_order([x]) if source.op == "input"}:
         root = current_graph().scopes()[-1]
@@ -174,6 +194,8 @@ def input_shapes(
             for given, size in zip(shape, wanted, strict=True)
         ):
             raise ValidationError(f"got the shape {shape!r} for {name!r}, expected {wanted}")
+    for wanted_shape in declared.values():
+        require_within_limits([numbers.get(size, size) for size in wanted_shape])  # type: ignore[misc]
     symbols = sizes.input_symbols(declared.values())
     return {
         name: tuple(numbers.get(size, symbols[size]) if isinstance(size, str) else size for size in shape)
@@ -227,6 +249,8 @@ class Walk:
 
     def attempt(self, nodes: Sequence[Node], wanted: Sequence[Key]) -> list[Value | None]:
         """Converts the nodes that the wanted tensors need, noting what is refused."""
+        allowance().nodes += len(nodes) + 1
+        limits.require_at_most(allowance().nodes, limits.MAX_NODES, "nodes")
         for node in needed(nodes, wanted, self.values):
             if (split := self._visit(node)) is not None:
                 return self._in_each_branch(split, node, nodes, wanted)
@@ -283,6 +307,8 @@ class Walk:
                     return split
         except Refused:
             pass
+        except limits.PastLimit:
+            raise
         except UnsupportedError as error:
             self.refuse(f"{node.operator}: {str(error).removeprefix(title + ': ')}", node.name)
         except (ValidationError, ModelError) as error:
@@ -302,4 +328,7 @@ class Walk:
         for position, key in enumerate(node.outputs):
             if key is not None and (position >= len(results) or results[position] is None):
                 raise UnsupportedError(f"output {position} is not implemented")
+        for x in results:
+            if isinstance(x, Value):
+                require_within_limits(x.shape)
         return results

@@ -15,9 +15,13 @@ from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.sizes import Expr
 from kernlet.graph.functions import FUNCTIONS
+from kernlet.graph.tracing import allowance, is_tracing
 from kernlet.graph.value import VIEWS, Value, in_order
 
 MAX_GROWTH_BYTES = 64 << 20  # a larger result of smaller constants is left to the Program
+_MAX_REPEATED = 1 << 28  # elements that a broadcast adds, for passes to go through
+_FREE_BYTES = 2048
+_FOLDS_OF_A_WEIGHT = 64  # times its bytes, which it adds to the graph's allowance
 _MAX_SIZES = 256  # elements of a tensor of Sizes
 
 
@@ -67,6 +71,11 @@ def _evaluate(node: Value) -> np.ndarray | None:
         stored = sum(unrepeated(array).size for array in arrays)
         if (count - 2 * stored) * node.dtype.size > MAX_GROWTH_BYTES:
             return None
+        is_view = node.op == "reshape" and arrays[0].flags.c_contiguous
+        if not is_view and not _afforded(node, count * node.dtype.size):
+            return None
+    elif node.op == "expand" and count - unrepeated(arrays[0]).size > _MAX_REPEATED:
+        return None
     with np.errstate(all="ignore"):
         result = _RULES[node.op](node, *arrays)
         if result is None:
@@ -77,6 +86,21 @@ def _evaluate(node: Value) -> np.ndarray | None:
         if result.dtype != node.dtype.numpy:
             result = _convert(unrepeated(result), node.dtype)
         return np.broadcast_to(result, node.shape)  # type: ignore[arg-type]
+
+
+def _afforded(node: Value, nbytes: int) -> bool:
+    """Results are kept, so a long chain of them must not outgrow the constants that it starts from."""
+    if nbytes <= _FREE_BYTES or not is_tracing():
+        return True
+    left = allowance()
+    for source in in_order([node], stop=lambda value: value.serial in left.credited):
+        if source.op == "constant" and source.serial not in left.credited:
+            left.folding += _FOLDS_OF_A_WEIGHT * unrepeated(source.attrs["array"]).nbytes
+        left.credited.add(source.serial)
+    if nbytes > left.folding:
+        return False
+    left.folding -= nbytes
+    return True
 
 
 def _has_expr(node: Value) -> bool:

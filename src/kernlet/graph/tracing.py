@@ -32,6 +32,16 @@ class Action:
 
 
 @dataclass
+class Allowance:
+    """What a small file must not make endless."""
+
+    nodes: int = 0  # that a reader has converted
+    sparse_bytes: int = 0
+    folding: int = 256 << 20  # bytes that may still be made; see `fold`
+    credited: set[int] = field(default_factory=set)  # the serials of the values that have added to those
+
+
+@dataclass
 class Graph:
     inputs: dict[str, Value] = field(default_factory=dict)  # each size is an int or a bare symbol
     outputs: dict[str, Value] = field(default_factory=dict)
@@ -45,6 +55,7 @@ class Graph:
 
     # Kept in the outermost graph.
     symbols: list[str] = field(default_factory=list)  # those that Actions tell
+    allowance: Allowance = field(default_factory=Allowance)
     bodies: int = 0  # how many graphs were built within it
     wanted_early: list[str] = field(
         default_factory=list
@@ -143,6 +154,10 @@ def is_shared(value: Value) -> bool:
 
 def current_graph() -> Graph:
     return _graph.get()
+
+
+def allowance() -> Allowance:
+    return current_graph().scopes()[-1].allowance
 
 
 def is_tracing() -> bool:

@@ -38,6 +38,11 @@ def best(
     return build(ranked[winners.get(choice.key, 0)])
 
 
+def met() -> list[Choice]:
+    """The list that `preferring` gives."""
+    return _tuned.get(({}, []))[1]
+
+
 @contextmanager
 def preferring(winners: Mapping[str, int]) -> Iterator[list[Choice]]:
     """Within it, a choice gets the rank that `winners` has for its key. It gives the choices that are met."""

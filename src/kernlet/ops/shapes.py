@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from kernlet.core import dtypes as dt
-from kernlet.core import sizes
+from kernlet.core import limits, sizes
 from kernlet.core.errors import UnsupportedError
 from kernlet.core.quant import Quant
 from kernlet.core.sizes import Expr, Shape, Size
@@ -174,10 +175,12 @@ def split(x: Value, sections: int | Sequence[Size], axis: int = 0) -> tuple[Valu
         require(counts.count(-1) <= 1, "got the sections {}, expected at most one -1", counts)
         counts = shape_of("sections", [length - sum(counts) - 1 if n == -1 else n for n in counts])
     else:
-        counts = (length // whole("sections", sections, 1),) * sections
+        limits.require_at_most(whole("sections", sections, 1), limits.MAX_PARTS, "parts")
+        counts = (length // sections,) * sections
     message = "got sections={} for an axis of size {}, expected parts that add up to it"
     require(sizes.equal(sum(counts), length), message, sections, length)
-    return tuple(sliced(x, axis, sum(counts[:part]), count) for part, count in enumerate(counts))
+    starts = itertools.accumulate(counts, initial=0)
+    return tuple(sliced(x, axis, start, count) for count, start in zip(counts, starts, strict=False))
 
 
 @operator(static=("x",))
@@ -188,6 +191,7 @@ def unstack(x: Value, axis: int = 0) -> tuple[Value, ...]:
     count = x.shape[axis]
     if not isinstance(count, int):
         raise UnsupportedError(f"got an axis of size {count}, expected a size known before run time")
+    limits.require_at_most(count, limits.MAX_PARTS, "parts")
     return tuple(squeeze(sliced(x, axis, position, 1), axis) for position in range(count))
 
 

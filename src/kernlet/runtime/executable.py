@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from kernlet.backends.device import ARENA, ArraySpec, Device, Launch, Runner, Schedule
-from kernlet.core import dtypes
+from kernlet.core import dtypes, limits
 from kernlet.core.errors import ValidationError
 from kernlet.core.sizes import STEP, THREADS
 from kernlet.runtime import arena, size_table
@@ -153,6 +153,8 @@ class _Order(Generic[T]):
         """Of the steps that have work, with loops written out. `sizes` follow the one yielded."""
         for repeats, body in self._groups:
             count = 1 if repeats is None else sizes[repeats]
+            if count > 1:
+                limits.require_at_most(count * len(body), limits.MAX_LAUNCHES, "launches in a loop")
             for number in range(count):
                 if count > 1:
                     size_table.update(sizes, self._varying, {str(STEP): number})

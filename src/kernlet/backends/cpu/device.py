@@ -15,7 +15,7 @@ from kernlet.backends.cpu.runner import CpuRunner
 from kernlet.backends.cpu.threads import ThreadPool
 from kernlet.backends.device import Device, Runner, Schedule
 from kernlet.backends.faults import WatchedOnCpu
-from kernlet.core import cache
+from kernlet.core import cache, limits
 from kernlet.core.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -76,6 +76,7 @@ class CpuDevice(Device):
         return host.default_threads()
 
     def allocate(self, nbytes: int) -> np.ndarray:
+        limits.require_memory(nbytes, "scratch memory")
         try:
             memory = np.empty(nbytes + 64, np.uint8)
         except (MemoryError, ValueError):

@@ -16,6 +16,7 @@ from kernlet.backends.cpu.threads import ThreadPool, address_of, python_function
 from kernlet.backends.device import ArraySpec, Schedule
 from kernlet.backends.pool import Pool
 from kernlet.core.cache import ALIGNMENT
+from kernlet.core.errors import UnsupportedError
 
 # In cycles.
 _WORK_FOR_A_THREAD = 3_000  # handing work to a spinning thread and waiting for it costs about a third of this
@@ -49,7 +50,10 @@ class CpuRunner:
             if count > most_threads:
                 most_threads = count
         threads.grow(most_threads)
-        self._table = np.array(words + [0] * 5, np.int64)  # a launch of zeros ends it
+        try:
+            self._table = np.array(words + [0] * 5, np.int64)  # a launch of zeros ends it
+        except OverflowError:
+            raise UnsupportedError("got a size or a stride beyond 64 bits, expected a smaller one") from None
         self._address = self._table.ctypes.data
         self._is_brief = total_work < _WORK_WORTH_THE_GIL
         self._run = threads.run_holding_gil if self._is_brief else threads.run

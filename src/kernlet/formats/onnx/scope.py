@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, helper
 
+from kernlet.core import limits
 from kernlet.core.errors import ModelError, UnsupportedError
 from kernlet.core.files import ExternalFiles
 from kernlet.formats import reading
@@ -23,7 +24,6 @@ from kernlet.graph.value import Value
 
 Attributes: TypeAlias = Mapping[str, AttributeProto]
 
-_MOST_NESTING = 48
 _READ_FOUR_BITS = ("DequantizeLinear", "GatherBlockQuantized")
 _WRITTEN_WITHOUT_A_DOMAIN = (
     "LayerNormalization",
@@ -45,6 +45,26 @@ class Model:
     def __init__(self, proto: onnx.ModelProto, files: ExternalFiles) -> None:
         self.proto, self.files = proto, files
         self.functions = {(_domain(one.domain), one.name, one.overload): one for one in proto.functions}
+        self._counts: dict[tuple[str, str, str], int] = {}
+        self._count(proto.graph, 0)
+
+    def _count(self, body: GraphProto | FunctionProto, depth: int) -> int:
+        """Its nodes, with functions expanded. Ten that each call the next ten times are refused unread."""
+        limits.require_at_most(depth, limits.MAX_NESTING, "nested subgraphs and functions")
+        limits.require_at_most(count := len(body.node), limits.MAX_NODES, "nodes")
+        for node in body.node if self.functions else ():
+            if (name := (_domain(node.domain), node.op_type, node.overload)) in self.functions:
+                if name not in self._counts:
+                    self._counts[name] = -1
+                    self._counts[name] = self._count(self.functions[name], depth + 1)
+                if self._counts[name] < 0:
+                    raise ModelError(
+                        f"got the function {node.op_type!r} nested in itself, expected no recursion"
+                    )
+                count += self._counts[name]
+            count += sum(self._count(one.g, depth + 1) for one in node.attribute if one.HasField("g"))
+            limits.require_at_most(count, limits.MAX_NODES, "nodes")
+        return count
 
     @functools.cached_property
     def described(self) -> dict[Key, onnx.TypeProto.Tensor]:
@@ -116,10 +136,7 @@ class Scope(reading.Walk):
         self.model, self.body, self.opsets, self.path = model, body, opsets, path
         self.arguments, self.absent = arguments or {}, absent
         self.stored = _initializers(body) if isinstance(body, GraphProto) else {}
-        if len(path) > _MOST_NESTING:
-            raise ModelError(
-                f"got functions or branches nested more than {_MOST_NESTING} deep in {path[0]!r}"
-            )
+        limits.require_at_most(len(path), limits.MAX_NESTING, "nested subgraphs and functions")
         self.nodes = _sorted([self._node(proto) for proto in body.node])
 
     def _node(self, proto: NodeProto) -> Node:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from kernlet.core import dtypes as dt
-from kernlet.core import sizes
+from kernlet.core import limits, sizes
 from kernlet.core.dtypes import DType
 from kernlet.core.errors import UnsupportedError
 from kernlet.core.sizes import Shape, Size
@@ -115,7 +115,11 @@ def split(x: Value, split: Value | None = None, *, axis: int, keepdims: int) -> 
         )
         return part if keepdims or split is not None else shapes.squeeze(part, axis)
 
-    return Tensors(map(at, range(count))) if isinstance(count, int) else Pieces(count, at)
+    return (
+        Tensors(map(at, range(count)))
+        if sizes.at_most(count, limits.MAX_PARTS) and isinstance(count, int)
+        else Pieces(count, at)
+    )
 
 
 def _listed_pieces(x: Value, lengths: Value, axis: int) -> Pieces:

@@ -11,6 +11,7 @@ from onnx import SparseTensorProto, TensorProto, numpy_helper
 from kernlet.core import dtypes as dt
 from kernlet.core.errors import ModelError, UnsupportedError
 from kernlet.core.files import ExternalFiles
+from kernlet.formats.reading import dense_zeros
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 
@@ -81,6 +82,6 @@ def _array(tensor: Any, files: ExternalFiles) -> np.ndarray:
 
 def _scattered(tensor: Any, files: ExternalFiles) -> np.ndarray:
     values, indices = _array(tensor.values, files), _array(tensor.indices, files)
-    dense = np.zeros(_shape(tensor.dims), values.dtype)
+    dense = dense_zeros(_shape(tensor.dims), values.dtype)
     dense[np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)] = values
     return dense

@@ -8,6 +8,7 @@ from typing import Any
 
 import tflite
 
+from kernlet.core import limits
 from kernlet.core.errors import ModelError, UnsupportedError, ValidationError
 from kernlet.formats import reading
 from kernlet.formats.reading import Converter, Key, Node
@@ -102,6 +103,8 @@ class _Subgraph(reading.Walk):
         super().__init__()
         self.model, self.path = model, (*callers, index)
         self.record = entry(model, "Subgraphs", index)
+        limits.require_at_most(self.record.OperatorsLength(), limits.MAX_NODES, "nodes")
+        limits.require_at_most(self.record.TensorsLength(), 4 * limits.MAX_NODES, "tensors")
         self.tensors = dict(enumerate(Tensor(model, one) for one in _entries(self.record, "Tensors")))
         self.inputs: list[int] = vector(self.record.InputsAsNumpy()).tolist()
         self.results: list[int] = vector(self.record.OutputsAsNumpy()).tolist()
@@ -123,10 +126,13 @@ class _Subgraph(reading.Walk):
     def _call(self, index: int, arguments: Sequence[Value]) -> list[Value]:
         if index in self.path:
             raise ModelError(f"subgraph {index} runs itself")
+        limits.require_at_most(len(self.path), limits.MAX_NESTING, "nested subgraphs")
         callee = _Subgraph(self.model, index, self.path)
         callee.values.update(zip(callee.inputs, arguments, strict=True))
         try:
             return callee.outputs(callee.nodes(), callee.results)
+        except limits.PastLimit:
+            raise
         except UnsupportedError:
             for reason, names in callee.refusals.items():
                 self.refusals.setdefault(reason, []).extend(names)

@@ -13,6 +13,7 @@ from kernlet.core import dtypes as dt
 from kernlet.core.errors import ModelError, UnsupportedError, ValidationError
 from kernlet.core.info import MAX_RANK
 from kernlet.core.quant import Quant
+from kernlet.formats.reading import dense_zeros
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 
@@ -25,7 +26,7 @@ def enum_names(enum: type) -> dict[int, str]:
 _TYPES = enum_names(tflite.TensorType) | {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"}
 _SCHEMES = {1: "custom", 2: "blockwise", 3: "multi-axis"}
 _EXTERNAL_BUFFER_FIELD = 10
-_MAX_DENSE_ELEMENTS = 2**31
+_MOST_EMPTY_ROWS = 1 << 22
 
 
 def has_field(record: Any, number: int) -> bool:
@@ -125,7 +126,7 @@ class Tensor:
     def constant(self) -> Value:
         dtype, quant, data = self.dtype, self.quant, self._bytes
         sparsity = self._record.Sparsity()
-        places = None if sparsity is None else _sparse_places(sparsity, self.shape)
+        places = None if sparsity is None else _sparse_places(sparsity, self.shape, 2 * len(data))
         count = math.prod(self.shape) if places is None else len(places[0])
         expected = (count + 1) // 2 if self._is_packed else count * dtype.size
         if len(data) < expected or (places is None and len(data) >= expected + 16):  # some writers pad
@@ -139,7 +140,7 @@ class Tensor:
             values = data[:expected] != 0 if dtype is dt.bool_ else data[:expected].view(dtype.numpy)
         if places is None:
             return p.constant(values.reshape(self.shape), dtype, quant)
-        dense = np.zeros(self.shape, dtype.numpy)
+        dense = dense_zeros(self.shape, dtype.numpy)
         dense[places] = values
         return p.constant(dense, dtype, quant)
 
@@ -150,8 +151,10 @@ def _index_vector(kind: int, table: Any) -> np.ndarray:
     return vector(record.ValuesAsNumpy()).astype(np.int64)
 
 
-def _sparse_places(sparsity: tflite.SparsityParameters, shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
-    """The coordinates of a sparse tensor's stored values.
+def _sparse_places(
+    sparsity: tflite.SparsityParameters, shape: tuple[int, ...], most: int
+) -> tuple[np.ndarray, ...]:
+    """The coordinates of a sparse tensor's stored values, of which there are at `most` so many.
 
     The values are the leaves of a tree with a level for each axis, then one for each axis of a block. A
     level is dense, or lists its children as compressed rows do.
@@ -165,7 +168,7 @@ def _sparse_places(sparsity: tflite.SparsityParameters, shape: tuple[int, ...]) 
     count = 1
     for level in levels:
         if level.Format() == tflite.DimensionType.DENSE:
-            if count * level.DenseSize() > min(math.prod(shape), _MAX_DENSE_ELEMENTS):
+            if count * level.DenseSize() > min(math.prod(shape), max(most, _MOST_EMPTY_ROWS)):
                 raise ModelError(f"a sparse tensor lists more values than fit its shape {shape}")
             children, own = level.DenseSize(), np.tile(np.arange(level.DenseSize()), count)
         else:

@@ -1,0 +1,119 @@
+"""A small file cannot ask for endless time or memory. Each test runs in a process with a cap on both."""
+
+import multiprocessing
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+from onnx_files import file, proto
+
+import kernlet as kl
+from kernlet.core import limits
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+_SECONDS = 10  # of processor time; benchmarks/scaling.py holds refusals to one
+
+
+def chain(first, step, count, last="y = Identity(v{})", **weights):
+    steps = " ".join(f"v{n + 1} = " + step.format(f"v{n}") for n in range(count))
+    return file(f"(float[1] x) => (y) {{ v0 = {first} {steps} {last.format(count)} }}", **weights)
+
+
+def functions(depth, calls):
+    heading = '<domain: "local", opset_import: ["" : 18, "local" : 1]>'
+
+    def function(level):
+        called = f"local.f{level + 1}" if level < depth else "Neg"
+        body = " ".join(f"v{n + 1} = {called}(v{n})" for n in range(calls))
+        return f"{heading} f{level} (v0) => (v{calls}) {{ {body} }}"
+
+    return file("(float[1] x) => (y) { y = local.f0(x) }" + " ".join(map(function, range(depth + 1))))
+
+
+def many_nodes():
+    model = proto("(float[1] x) => (y) { y = Neg(x) }")
+    node = onnx.ModelProto(graph=onnx.GraphProto(node=model.graph.node)).SerializeToString()
+    return model.SerializeToString() + node * limits.MAX_NODES  # messages laid end to end merge
+
+
+def sparse():
+    model = proto("(float[1] x) => (y) { y = Add(x, w) }")
+    parts = onnx.numpy_helper.from_array(np.float32([1]), "w"), onnx.numpy_helper.from_array(np.int64([0]))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [2**29]))
+    return model.SerializeToString()
+
+
+def one_node(node, shape="1", **weights):
+    return file(f"(float[{shape}] x) => (y) {{ y = {node} }}", **weights)
+
+
+PAST_A_LIMIT = {
+    "axes": (lambda: chain("Neg(x)", "Unsqueeze({}, a)", 20, a=[0]), "17 axes"),
+    "elements": (lambda: one_node("Expand(x, s)", s=[2**31, 2**31, 4]), "elements"),
+    "an empty input's strides": (lambda: one_node("Neg(x)", f"0, {2**62}, {2**62}"), "elements"),
+    "doubling": (lambda: chain("Neg(w)", "Concat<axis = 0>({0}, {0})", 70, w=np.float32([1])), "elements"),
+    "nodes": (many_nodes, "nodes"),
+    "functions that multiply": (lambda: functions(12, 10), "nodes"),
+    "nesting": (lambda: functions(1000, 1), "nested"),
+    "sparse weights": (sparse, "sparse"),
+    "memory": (lambda: one_node("Expand(x, s)", s=[2**39]), "cannot allocate"),
+    "launches": (
+        lambda: file(
+            "(float[1] x) => (y) { e = Expand(x, s) y = RNN<hidden_size = 1>(e, w, w) }",
+            s=[2**24, 1, 1],
+            w=np.ones((1, 1, 1), np.float32),
+        ),
+        "launches",
+    ),
+}
+
+
+def attempt(data):
+    """What the model gives for [1], or its error; and the processor time that it took."""
+    with open("/proc/self/statm") as status:
+        cap = int(status.read().split()[0]) * resource.getpagesize() + (1 << 30)
+    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    resource.setrlimit(resource.RLIMIT_CPU, (_SECONDS, _SECONDS))
+    start = time.process_time()
+    try:
+        outcome = kl.load(data, threads=1)(np.float32([1]))
+    except kl.Error as error:
+        outcome = str(error)
+    return outcome, time.process_time() - start
+
+
+def under_a_cap(data):
+    kl.load(one_node("Neg(x)"))(np.float32([1]))  # so that the child has its imports
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        return child.submit(attempt, data).result()
+
+
+@pytest.mark.parametrize("name", PAST_A_LIMIT)
+def test_past_a_limit(name):
+    make, message = PAST_A_LIMIT[name]
+    assert message in under_a_cap(make())[0]
+
+
+def test_what_is_too_much_to_fold_is_left_to_the_program():
+    total = "s = ReduceMax(v{}) y = Add(s, x)"
+    bounds = {"a": np.float32(0), "b": np.float32(2**23), "c": np.float32(1)}
+    assert under_a_cap(chain("Range(a, b, c)", "Neg({})", 100, total, **bounds))[0] == 2**23
+
+
+def test_a_long_chain_builds_each_kind_of_kernel_once(device, monkeypatch):
+    generated, generate = [], device.generate
+    monkeypatch.setattr(device, "generate", lambda kernel: generated.append(kernel) or generate(kernel))
+    weights = [np.roll(np.eye(16, dtype=np.float32), n, 1) for n in range(40)]
+
+    def network(x):
+        for weight in weights:
+            x = kl.relu(x @ weight)
+        return x
+
+    x = np.arange(32, dtype=np.float32).reshape(2, 16)
+    result = kl.configure(network, kl.TensorInfo(x.shape), device=device)(x)
+    np.testing.assert_array_equal(result, np.roll(x, sum(range(40)), 1))
+    assert len(generated) <= 6
