@@ -20,7 +20,9 @@ class Data(NamedTuple):
     shape: tuple
     dtype: str = "float32"
     quant: kl.Quant | None = None
-    numbers: str | int = "smooth"  # or "coarse" for ties, "special" for NaN, or a bound on whole numbers
+    # Or "coarse" for ties, "special" for NaN, a bound on whole numbers, or, for bytes that lie near their
+    # zero point as trained weights do, the share of them that do not.
+    numbers: str | int | float = "smooth"
     constant: bool = False
 
     def __repr__(self):
@@ -37,6 +39,15 @@ class Data(NamedTuple):
         rng, dtype = np.random.default_rng(zlib.crc32(name.encode())), np.dtype(self.dtype)
         if isinstance(self.numbers, int):
             return np.asarray(rng.integers(-self.numbers, self.numbers, shape), dtype)
+        if isinstance(self.numbers, float):
+            limits, zero = np.iinfo(dtype), np.ravel(self.quant.zero_point)[0] if self.quant else 0
+            small = np.clip(np.rint(rng.normal(zero, rng.choice([3, 12, 25]), shape)), limits.min, limits.max)
+            large = rng.choice([limits.min, limits.min + 9, limits.max - 30, limits.max], shape)
+            # In runs, since neighbours are summed in 16 bits.
+            is_large = np.resize(
+                np.repeat(rng.random(small.size) < self.numbers, rng.choice([1, 2, 8])), shape
+            )
+            return np.where(is_large, large, small).astype(dtype)
         if dtype.kind == "b":
             return np.asarray(rng.random(shape) < 0.5)
         if dtype.kind in "iu":

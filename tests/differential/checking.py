@@ -87,7 +87,7 @@ def _check(case, device):
                 _run_on_cpu(case, programs[-1], arrays, values, True, (source, position))
 
 
-def _complaint(case, device):
+def complaint(case, device):
     try:
         _check(case, device)
     except Wrong as error:
@@ -98,7 +98,7 @@ def _complaint(case, device):
 
 
 @functools.cache
-def _warm_up(name):
+def warm_up(name):
     """Imports and generates once what each child would otherwise."""
     _check(Case({"v0": Data((2,)), "v1": "k.abs(v0)"}, ["v1"], machine=name, threads=(1,)), machine(name))
 
@@ -106,8 +106,8 @@ def _warm_up(name):
 def fault(case, device):
     """A description, or None. On the CPU a child process runs the case, so that a crash is a result too."""
     if device.kind != "cpu":
-        return _complaint(case, device)
-    _warm_up(case.machine)
+        return complaint(case, device)
+    warm_up(case.machine)
     reading, writing = os.pipe()
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         child = os.fork()
@@ -115,11 +115,11 @@ def fault(case, device):
         try:
             faulthandler.disable()
             signal.alarm(_SECONDS_FOR_A_HANG)
-            os.write(writing, (_complaint(case, device) or "").encode())
+            os.write(writing, (complaint(case, device) or "").encode())
         finally:
             os._exit(0)
     os.close(writing)
     with open(reading) as pipe:
-        complaint = pipe.read()
+        found = pipe.read()
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    return f"the process ended with status {status}" if status else complaint or None
+    return f"the process ended with status {status}" if status else found or None

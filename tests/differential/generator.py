@@ -37,13 +37,14 @@ _MIXES = {
         "pad": 2,
     }
     | {"concat": 2, "view": 1, "reduce": 1, "convert": 1, "branch": 2},
+    "bytes": {"convolve": 6, "block": 5, "unary": 3, "binary": 1, "multiply": 1, "pad": 1, "branch": 1},
     "matrices": {"unary": 1, "binary": 3, "multiply": 6, "view": 4, "normalize": 1, "concat": 1, "convert": 1}
     | {"attend": 2, "branch": 2, "reduce": 1},
 }
 
 
-def generate(seed):
-    return _Generator(seed).case()
+def generate(seed, mix=None):
+    return _Generator(seed, mix).case()
 
 
 def _largest(size):
@@ -53,12 +54,12 @@ def _largest(size):
 class _Generator:
     """Each step adds lines that build on the value `x`. One that the reference refuses is dropped."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, mix):
         self.random = random.Random(seed)
         self.pick = self.random.choice
         self.calls = self.pick((1, 1, 3, 6))
         self.most_elements = self.pick((5_000, 30_000, 30_000, 300_000))
-        self.mix = self.pick([*_MIXES, "images"])
+        self.mix = mix or self.pick([*_MIXES, "images"])
         self.layout = self.pick(("NCHW", "NHWC"))
         self.lines, self.values = {}, [{} for _ in range(self.calls)]
         self.pool_of_values = []
@@ -81,7 +82,8 @@ class _Generator:
         ]
         without = self.pick([(), (), (), (), ("fusion",), (self.pick(_PASSES),), ("fusion", *_PASSES)])
         threads = (1, self.pick((2, 3, 7)))
-        return Case(self.lines, outputs, self.calls, self.pick(list(MACHINES)), without, threads).pruned()
+        machine = self.pick([*MACHINES, *["host", "small caches"] * 2 * (self.mix == "bytes")])
+        return Case(self.lines, outputs, self.calls, machine, without, threads).pruned()
 
     # Choices
 
@@ -101,7 +103,7 @@ class _Generator:
 
     def first_input(self):
         while True:
-            if self.mix == "images":
+            if self.mix in ("images", "bytes"):
                 image = [self.size(_AWKWARD[:23]), self.size(_AWKWARD[:26])]
                 channels = [self.size(named=0.1)]
                 rest = channels + image if self.layout == "NCHW" else image + channels
@@ -113,7 +115,7 @@ class _Generator:
                     shape[self.random.randrange(rank)] = self.size(_LONG)
             if math.prod(map(_largest, shape)) <= self.most_elements // 2:
                 break
-        if self.chance(0.3):
+        if self.chance(0.3) or self.mix == "bytes":
             dtype = self.pick(("int8", "uint8"))
             return self.data(shape, dtype, self.quant(dtype))
         return self.data(shape, self.pick(_INTEGERS if self.chance(0.2) else _FLOATS))
@@ -366,11 +368,13 @@ class _Generator:
         if about.quant or (about.is_whole and dtype.itemsize == 1):
             dtype = self.pick(("int8", "int8", "uint8"))
         if about.quant:
-            quant = kl.Quant(0.002, self.pick((0, 0, 3) if dtype == "int8" else (128, 119)))
+            quant = kl.Quant(0.002, self.pick((0, 0, 3) if dtype == "int8" else (128, 119, 157, 70)))
             if operator in ("conv2d", "linear") and outputs and self.chance(0.5):
                 scales = [self.pick((0.001, 0.002, 0.0007)) for _ in range(outputs)]
                 quant = kl.Quant(scales, [quant.zero_point] * outputs, 0)
-        operands = [x, self.data(shape, dtype, quant, constant=0.8)]
+        is_trained = np.dtype(dtype).itemsize == 1 and self.chance(0.75)
+        numbers = self.pick((1e-9, 0.001, 0.004, 0.02, 0.1)) if is_trained else None
+        operands = [x, self.data(shape, dtype, quant, 0.97 if is_trained else 0.8, numbers)]
         if operator != "matmul" and self.chance(0.6):
             whole = about.is_whole or about.quant
             operands.append(self.data([outputs], "int32" if whole else dtype, None, 0.8, whole and 5000))

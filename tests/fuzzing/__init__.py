@@ -1,0 +1,1 @@
+"""Damaged and odd model files, made from those of the other tests."""

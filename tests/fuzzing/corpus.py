@@ -1,0 +1,34 @@
+"""A pytest plugin that saves the first model which each test loads, and skips the rest of the test."""
+
+import os
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import pytest
+
+_TESTS = Path(__file__).parents[1]
+_LARGEST = 20_000  # bytes
+
+
+@pytest.fixture(autouse=True)
+def _saving(monkeypatch):
+    def save(data, *_):
+        kind = "tflite" if data[4:8] == b"TFL3" else "onnx"
+        if len(data) <= _LARGEST:
+            Path(os.environ["CORPUS"], kind, f"{zlib.crc32(data):08x}").write_bytes(data)
+        pytest.skip()
+
+    monkeypatch.setattr("kernlet.api.load._read", save)
+
+
+def models(kind, folder):
+    """Those in the folder, which is filled first if need be."""
+    if not (folder := Path(folder).resolve() / kind).exists():
+        folder.mkdir(parents=True)
+        files = [path for path in _TESTS.glob(f"test_{kind}_*.py") if not path.stem.endswith("_models")]
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=no", "-p", __name__, *files]
+        environment = os.environ | {"CORPUS": str(folder.parent), "KERNLET_TEST_DEVICES": "cpu"}
+        subprocess.run(command, cwd=_TESTS, env=environment, stdout=subprocess.DEVNULL)
+    return [path.read_bytes() for path in sorted(folder.iterdir())]
