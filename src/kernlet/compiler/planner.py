@@ -200,6 +200,7 @@ def plan(
             return [detail(part) for part in item]
         return table.add(item) if isinstance(item, int | Expr) else str(item)
 
+    in_place = _in_place([job for job, _ in scheduled], len(whole.inputs), len(whole.outputs))
     return Plan(
         inputs=[port(*item) for item in graph.inputs.items()],
         outputs=[port(*item) for item in graph.outputs.items()],
@@ -209,7 +210,7 @@ def plan(
         ],
         steps=steps,
         temporaries=_kept_through_loops(list(temporaries.values()), steps),
-        in_place=_in_place([job for job, _ in scheduled], len(whole.inputs), len(whole.outputs)),
+        in_place=[(i, o) for i, o in in_place if i < len(graph.inputs) and o < len(graph.outputs)],
         sizes=table.entries,
         faults=messages,
         code=code,

@@ -24,7 +24,7 @@ class _Outline:
         self._described: list[Hashable] = []
         self.key = self._of(job), *self._described
 
-    def _of(self, part: Any) -> Hashable:
+    def _of(self, part: Any) -> Any:
         if part is None or type(part) in (int, str) or isinstance(part, Expr | DType):
             return part
         if isinstance(part, float | bool):

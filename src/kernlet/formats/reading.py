@@ -195,7 +195,9 @@ def input_shapes(
         ):
             raise ValidationError(f"got the shape {shape!r} for {name!r}, expected {wanted}")
     for wanted_shape in declared.values():
-        require_within_limits([numbers.get(size, size) for size in wanted_shape])  # type: ignore[misc]
+        require_within_limits(
+            [size if isinstance(size, int) else numbers.get(size, 1) for size in wanted_shape]
+        )
     symbols = sizes.input_symbols(declared.values())
     return {
         name: tuple(numbers.get(size, symbols[size]) if isinstance(size, str) else size for size in shape)
