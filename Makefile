@@ -74,6 +74,7 @@ bench-gpu: $(EXPORT_VENV)/has-peers
 	$(RACE)/gpu.py --device gles $(GPU_MODELS)
 ifneq ($(shell command -v nvidia-smi),)
 	$(RACE)/gpu.py --device cuda $(GPU_MODELS)
+	$(RACE)/cuda_race.py
 endif
 
 # ONNX's node tests. The CPU takes two minutes, and a software OpenCL driver a quarter of an hour.
