@@ -62,6 +62,7 @@ class Program:
         self.host_steps = self.stages.host_steps if self.stages else []
         self._name = name
         self._bound: dict[Any, Bound] = {}
+        self._symbols: dict[Any, dict[str, int]] = {}
         self._shortcuts: Shortcuts = []
 
     def __repr__(self) -> str:
@@ -163,12 +164,14 @@ class Program:
         return [_readable(arg) for arg in args]
 
     def _call_in_stages(self, stages: Stages, args: Sequence[Any], out: Any, as_tensors: bool) -> list[Any]:
-        symbols = self.symbols(args)
+        key = tuple([(arg.shape, arg.dtype) for arg in args])
+        if (symbols := self._symbols.get(key)) is None:
+            symbols = remember(self._symbols, key, self.symbols(args), _SHAPES_KEPT)
         inputs = [
             x.reshape(arg.shape) if isinstance(x, np.ndarray) else OnGpu(arg.shape, arg.dtype, x)
             for arg, x in zip(args, self._operands(args), strict=True)
         ]
-        held = Run(stages, inputs, symbols).results()
+        held = Run(stages, inputs, dict(symbols)).results()
         if not self._shortcuts and (shortcut := stages.shortcut(symbols, len(args))):
             self._shortcuts.append(shortcut)
         outs = None if out is None else self._checked_outs(out, [(x.shape, x.dtype) for x in held])

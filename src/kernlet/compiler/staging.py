@@ -154,7 +154,7 @@ class Staging:
         entries = [[self._new_register(), []] for _ in stacked]
         block = self._block(action.bodies[0], states + entries)
         stacks = [
-            [entry, target, self._joiner(x.dtype), x.dtype.name, formula(shape)]
+            [entry, target, None if self._on_cpu else self._joiner(x.dtype), x.dtype.name, formula(shape)]
             for (entry, _), target, x, shape in zip(
                 entries, self._targets(stacked), stacked, shapes, strict=True
             )

@@ -39,6 +39,7 @@ class Timed(NamedTuple):
 
 class _Recording(Run):
     launched: list[Stage]
+    takes_shortcuts = False
 
     def launch(self, executable: Executable, bound: Bound, operands: tuple[Any, ...]) -> None:
         self.launched.append(Stage(executable, bound, operands))

@@ -24,6 +24,7 @@ from kernlet.runtime.size_table import solved
 
 JOINED_SIZES = (" first", " second")
 _SHAPES_KEPT = 64
+_BRIEF = 1 << 20  # bytes of results, below which a stage's call costs more than their memory
 _SENT_WITH_A_RUN = 4096  # bytes; a larger array goes to a GPU once
 
 
@@ -94,6 +95,8 @@ def _instructions(script: Sequence[Any]) -> Iterator[Any]:
 class Run:
     """One call of a Program."""
 
+    takes_shortcuts = True  # past `launch`
+
     def __init__(self, stages: Stages, inputs: Sequence[Held], symbols: dict[str, int]) -> None:
         self._stages, self._registers, self._symbols = stages, dict(enumerate(inputs)), symbols
 
@@ -119,6 +122,10 @@ class Run:
         stage, device = self._stages.stages[number], self._stages.device
         bound = stage.bind(*[symbols[name] for name in stage.names])
         if device.shares_host_arrays:
+            is_brief = bound.was_called and self.takes_shortcuts and sum(bound.schedule.output_bytes) < _BRIEF
+            if is_brief and bound.shortcut and (results := bound.shortcut(*inputs)) is not None:
+                return results if type(results) is tuple else (results,)
+            bound.was_called = True
             arrays = [self._stages.empty(*spec) for spec in bound.results]
             self.launch(stage.executable, bound, (*inputs, *arrays))
             return arrays
@@ -144,7 +151,7 @@ class Run:
         registers.update(zip(outputs, made, strict=True))
 
     def move(self, sources: list[int], targets: list[Target]) -> None:
-        self._set([self._registers[register] for register in sources], targets)
+        self._set(list(map(self._registers.__getitem__, sources)), targets)
 
     def measure(self, register: int, names: list[str]) -> None:
         self._symbols.update(zip(names, map(int, self._read(register).flat), strict=True))
@@ -157,38 +164,32 @@ class Run:
         self._follow(blocks[0 if solved(condition, self._symbols)[0] else 1])
 
     def repeat(self, blocks: list[Any], count: Any, condition: int | None, stacks: list[Any]) -> None:
-        """A stack has the register of each step's entry, a target, a joining stage, a type and a shape."""
-        piles: list[list[tuple[int, Held]]] = [[] for _ in stacks]  # runs of entries, with their lengths
+        """A stack is the register of its entries, a target, a GPU's joining stage, a type and a shape."""
+        registers = self._registers
+        piles: dict[int, list[Held]] = {entry: [] for entry, *_ in stacks}
         for _ in itertools.count() if count is None else range(*solved(count, self._symbols)):
             if condition is not None and not self._read(condition).item():
                 break
             self._follow(blocks[0])
-            for pile, (entry, _, joiner, *_) in zip(piles, stacks, strict=True):
-                pile.append((1, self._registers[entry]))
-                # Only equal runs are joined, so that few sizes occur and an entry is copied few times.
-                while len(pile) > 1 and pile[-2][0] == pile[-1][0]:
-                    self._join_last(pile, joiner)
-        for pile, (_, target, joiner, dtype, shape) in zip(piles, stacks, strict=True):
-            while len(pile) > 1:
-                self._join_last(pile, joiner)
-            if not pile:
-                self._set(
-                    [np.empty((0, *solved(shape, self._symbols)), dtypes.BY_NAME[dtype].numpy)], [target]
-                )
-            else:
-                ((length, x),) = pile
-                self._set([_reshaped(x, (1, *x.shape)) if length == 1 else x], [target])
+            for entry, pile in piles.items():
+                pile.append(registers[entry])
+        for entry, target, joiner, dtype, shape in stacks:
+            none = np.empty((0, *solved(shape, self._symbols)), dtypes.BY_NAME[dtype].numpy)
+            self._set([self._stacked(piles[entry], joiner) if piles[entry] else none], [target])
 
-    def _join_last(self, pile: list[tuple[int, Held]], joiner: int) -> None:
-        """A run of one entry has the entry's own shape."""
-        lengths, parts = zip(*pile[-2:], strict=True)
-        first, second = (x.shape[length > 1 :] for length, x in pile[-2:])
-        if first != second:
-            raise ValidationError(f"got the shapes {first} and {second} from a loop's steps, expected one")
-        symbols = {name: math.prod(x.shape) for name, x in zip(JOINED_SIZES, parts, strict=True)}
-        (both,) = self._computed(joiner, parts, symbols)
-        pile[-2:] = [(sum(lengths), _reshaped(both, (sum(lengths), *first)))]
+    def _stacked(self, parts: list[Any], joiner: int | None) -> Held:
+        if len(shapes := list(dict.fromkeys(x.shape for x in parts))) > 1:
+            raise ValidationError(
+                f"got the shapes {shapes[0]} and {shapes[1]} from a loop's steps, expected one"
+            )
+        if joiner is None:
+            return np.array(parts, parts[0].dtype)
 
+        def joined(*pair: Held) -> Held:
+            symbols = {name: math.prod(x.shape) for name, x in zip(JOINED_SIZES, pair, strict=False)}
+            return self._computed(joiner, pair, symbols)[0] if pair[1:] else pair[0]
 
-def _reshaped(x: Held, shape: tuple[int, ...]) -> Held:
-    return x.reshape(shape) if isinstance(x, np.ndarray) else x._replace(shape=shape)
+        shape = (len(parts), *shapes[0])
+        while len(parts) > 1:  # in pairs, so that few sizes occur and an entry is copied few times
+            parts = [joined(*parts[at : at + 2]) for at in range(0, len(parts), 2)]
+        return parts[0].reshape(shape) if isinstance(parts[0], np.ndarray) else parts[0]._replace(shape=shape)
