@@ -9,7 +9,7 @@ OPEN_MODELS := build/models/*_open.onnx build/models/minilm.onnx build/models/mi
 # Software drivers for OpenCL and OpenGL ES, and two checkers of generated code.
 TEST_PACKAGES := pocl-opencl-icd libegl1 libegl-mesa0 libgles2 libgl1-mesa-dri glslang-tools oclgrind
 
-.PHONY: demo test bench bench-gpu lint test-models test-small test-cuda test-arm conformance docs drivers
+.PHONY: demo test bench bench-gpu lint test-models test-product test-small test-cuda test-arm conformance docs drivers
 
 # make demo IMAGE=photo.jpg DEVICE=opencl
 demo: $(VENV)/has-demo
@@ -27,6 +27,11 @@ lint: $(VENV)/has-test
 test-models: drivers $(VENV)/has-test $(EXPORT_VENV)/has-requirements
 	$(EXPORT_VENV)/bin/python tests/models/export.py
 	$(BIN)/python -m pytest tests/models
+
+# Clean installs from a wheel and from the last commit, Piper, a local Ray cluster, and a profile in a browser.
+test-product: $(VENV)/has-product
+	@scripts/install-packages chromium chromium-driver
+	$(BIN)/python -m pytest tests/product
 
 # The least that OpenGL ES 3.1 promises, and OpenCL with small work-groups; both with a Raspberry Pi's watchdog.
 SMALL := shared_bytes=16384,extensions=0,launch_work=33554432
@@ -88,7 +93,7 @@ docs: $(VENV)/has-test
 drivers:
 	@scripts/install-packages $(TEST_PACKAGES)
 
-$(VENV)/has-demo $(VENV)/has-test: $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/has-demo $(VENV)/has-product $(VENV)/has-test: $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[$*]"
 	@touch $@
 

@@ -9,7 +9,9 @@ import pytest
 import typer
 from tflite_files import Operation, build, fed
 
+import kernlet as kl
 from kernlet.cli import app
+from kernlet.ops.registry import operators
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,7 +31,12 @@ def test_a_pages_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     picture = fed(np.zeros((1, 224, 224, 3), np.uint8), name="input")
     Path("model.tflite").write_bytes(build(Operation("RESHAPE", [picture, [1, -1]])))
-    exec(compile(python_in(page), page.name, "exec"), {})
+    known = set(operators())
+    try:
+        exec(compile(python_in(page), page.name, "exec"), {})
+    finally:
+        for name in set(operators()) - known:  # the page on adding one
+            del operators()[name], vars(kl)[name]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
