@@ -139,7 +139,7 @@ class Sums:
             block, side, run = b.unravel(number, (tile.pixels, 2, tile.filters // tile.run))
             pixel = self.first_pixel + self.pixel(block, self.member * 2 + side)
             vector = (self.first_pair + self.pair(run)) // tile.run
-            exists = both(exists, below(pixel, product.pixels, tile.rows))
+            exists = both(exists, product.has(pixel, tile.rows))
             exists = both(exists, below(vector, vectors, tile.columns // lanes))
             channel = clamped(vector, vectors, tile.columns // lanes) * lanes
             place = [*product.place(self.image, clamped(pixel, product.pixels, tile.rows)), channel]

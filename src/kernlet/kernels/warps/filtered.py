@@ -6,6 +6,7 @@ the patch needs into shared memory. Then each work-item filters strips of it, in
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -44,13 +45,18 @@ class _Region(Product):
         self._starts = starts
         self.pixel_shape, self.pixels = extents, math.prod(extents)
 
+    def _axes(self, pixel: Instr) -> list[tuple[Instr, Size]]:
+        offsets = pixel.builder.unravel(pixel, self.pixel_shape)
+        axes = zip(self._starts, offsets, self.job.shape[-3:-1], strict=True)
+        return [(start + offset, size) for start, offset, size in axes]
+
     def place(self, image: Sequence[Instr], pixel: Instr) -> list[Instr]:
-        b = pixel.builder
-        axes = zip(self._starts, b.unravel(pixel, self.pixel_shape), self.job.shape[-3:-1], strict=True)
-        return [
-            *image,
-            *(at + n if isinstance(size, int) else b.min(at + n, size - 1) for at, n, size in axes),
-        ]
+        axes = self._axes(pixel)
+        return [*image, *(at if isinstance(size, int) else at.builder.min(at, size - 1) for at, size in axes)]
+
+    def has(self, pixel: Instr, multiple: int) -> Instr | None:
+        insides = (at < size for at, size in self._axes(pixel) if not isinstance(size, int))
+        return functools.reduce(both, insides, super().has(pixel, multiple))
 
 
 def kernels(job: Job, target: Target) -> list[Built]:

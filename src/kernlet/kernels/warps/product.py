@@ -120,6 +120,10 @@ class Product:
     def place(self, image: Sequence[Instr], pixel: Instr) -> list[Instr]:
         return [*image, *pixel.builder.unravel(pixel, self.pixel_shape)]
 
+    def has(self, pixel: Instr, multiple: int) -> Instr | None:
+        """As `below`, for a pixel."""
+        return below(pixel, self.pixels, multiple)
+
     # The input. Steps that are not `live`, and the end of the last one, are 0.
 
     def _unit_point(
