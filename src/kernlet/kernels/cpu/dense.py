@@ -149,7 +149,8 @@ class Dense:
             and sizes.guess(self.weight_bytes) > b.target.l1_bytes
         ):
             ahead.append(multiplier.prefetch_plan(panel + vectors * multiplier.panel_elements, vectors, turn))
-        if self.reads_in_place and self.spec.is_pointwise and len(places) > 1:
+        is_streamed = self.reads_in_place and self.spec.is_pointwise and len(places) > 1
+        if is_streamed and not b.target.multiplies_by_lane:  # Arm's in-order cores pay for each prefetch
             # The next pixels may lie in another core's cache, in runs too short for hardware to follow.
             step = len(places) * self.words.depth
             ahead.append(

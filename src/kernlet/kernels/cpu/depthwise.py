@@ -314,10 +314,12 @@ class _Nest:
                     return self._registers(b.load(weights, at, lanes, dtype=words.dtype))
 
                 for word in map(b.value, tap_words):
-                    for i, sums in enumerate(totals):
+                    for i in sorted(
+                        range(at_once), key=lambda i: i * stride % self.group
+                    ):  # by their weights
                         ws = taps((i * stride + self.shift) % self.group, word)
                         xs = loaded(origin + self._word_of(i, 0) + word * word_step)
-                        for total, x, w in zip(sums, xs, ws, strict=True):
+                        for total, x, w in zip(totals[i], xs, ws, strict=True):
                             total.set(settled(words.multiply_add(total.get(), x, w)))
 
             # Taps that share words come together, so that fewer words wait in registers.
