@@ -22,7 +22,7 @@ def lanes_below(b: Emitter, first: Operand, lanes: int, limit: Size) -> Instr | 
     return None if sizes.divides(lanes, limit) else b.value(first) + b.iota(lanes) < limit
 
 
-def _both(a: Instr | None, other: Instr | None) -> Instr | None:
+def both(a: Instr | None, other: Instr | None) -> Instr | None:
     return other if a is None else a if other is None else a & other
 
 
@@ -42,9 +42,9 @@ def input_point(
         at = b.value(pixel[axis]) * spec.strides[axis] + b.value(tap[axis]) * spec.dilations[axis] - before
         place[axis] = at
         if (before, after) != (0, 0):
-            inside = _both(inside, at.cast(dt.uint32) < b.value(spec.x_shape[axis - 1], dt.uint32))
+            inside = both(inside, at.cast(dt.uint32) < b.value(spec.x_shape[axis - 1], dt.uint32))
     mask = lanes_below(b, channel, lanes, spec.x_shape[-1])
-    return Point(b, [*place, channel], -1, lanes, mask, aligned=lanes, guard=_both(inside, guard)), inside
+    return Point(b, [*place, channel], -1, lanes, mask, aligned=lanes, guard=both(inside, guard)), inside
 
 
 def weights_vector(

@@ -19,7 +19,7 @@ from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.warps import QUAD
 from kernlet.kernels import normalize
 from kernlet.kernels.emitter import Emitter, Point
-from kernlet.kernels.gpu.operands import input_point, lanes_below
+from kernlet.kernels.gpu.operands import both, input_point, lanes_below
 from kernlet.kernels.terms import UNPACKED, Contraction, Job, Term
 from kernlet.kernels.words import permute_last, split_axis
 
@@ -41,10 +41,6 @@ def packed(w: Value) -> Value:
 def below(position: Instr, count: Size, multiple: int) -> Instr | None:
     """Whether a position in one of the blocks of `multiple` that cover `count` exists. None if all do."""
     return None if sizes.divides(multiple, count) else position < count
-
-
-def both(a: Instr | None, other: Instr | None) -> Instr | None:
-    return other if a is None else a if other is None else a & other
 
 
 def clamped(position: Instr, count: Size, multiple: int) -> Instr:
