@@ -173,6 +173,12 @@ def test_labels_saved_on_windows(kernlet, encoding):
     assert [line.split("  ")[0] for line in done.out] == ["vert céladon", "bleu", "rouge"]
 
 
+def test_labels_in_mixed_scripts(kernlet):
+    Path("labels.txt").write_text("red\ncafé vert, green 堵把伶竣\nblue\n", "utf-8")
+    done = kernlet("run", "colours.tflite", "green.png", "--labels", "labels.txt", "--json")
+    assert done.json[0]["classes"][0]["label"] == "café vert, green 堵把伶竣"
+
+
 def test_a_background_label_that_the_model_lacks_is_dropped(kernlet):
     Path("labels.txt").write_text("background\nred\ngreen\nblue\n")
     assert kernlet("run", "colours.tflite", "green.png", "--labels", "labels.txt").out[0].startswith("green")

@@ -151,6 +151,10 @@ def test_the_callers_own_memory_is_read_and_written(model, expected):
     binding.bind_ortvalue_output("half", ort.OrtValue.ortvalue_from_numpy(half))
     session.run_with_iobinding(binding)
     assert_close([y, half], expected)
+    y[:] = 0
+    binding.bind_output("half")
+    session.run_with_iobinding(binding)
+    assert_close([y, binding.get_outputs()[1].numpy()], expected)
 
 
 def test_a_warm_session_imports_no_reader_and_no_llvm(model, tmp_path):

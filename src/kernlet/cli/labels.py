@@ -11,7 +11,10 @@ from kernlet.core.errors import ValidationError
 
 def read_labels(path: Path, classes: int) -> list[str]:
     """One name a line."""
-    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    try:
+        text: object = path.read_text("utf-8-sig")  # a guess would take mixed scripts for Windows-1252
+    except UnicodeDecodeError:
+        text = charset_normalizer.from_path(path, cp_isolation=["utf_16", "cp1252"]).best()
     if text is None:
         raise ValidationError(f"cannot read {path}: expected text in UTF-8, with one label a line")
     labels = [line.strip() for line in str(text).splitlines() if line.strip()]

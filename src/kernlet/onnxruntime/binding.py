@@ -185,7 +185,8 @@ class IOBinding:
         self._results = []
         for target, result in zip(self.targets.values(), results, strict=True):
             if isinstance(target, OrtValue):
-                target.update_inplace(OrtValue(result))
+                if result is not target.data:
+                    target.update_inplace(OrtValue(result))
             elif target is None:
                 target = OrtValue(np.asarray(result))
             else:

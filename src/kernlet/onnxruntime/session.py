@@ -175,10 +175,17 @@ class InferenceSession:
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         if not iobinding.targets:
             raise ValidationError("got an IOBinding without outputs, expected at least one to be bound")
-        iobinding.receive(self._results(list(iobinding.targets), iobinding.inputs, run_options))
+        targets = [iobinding.targets.get(name) for name in self._positions]
+        out = tuple([target.data for target in targets if isinstance(target, OrtValue)])
+        whole = out if len(out) == len(targets) else None  # else each result is copied to its place
+        iobinding.receive(self._results(list(iobinding.targets), iobinding.inputs, run_options, whole))
 
     def _results(
-        self, names: Sequence[str] | None, feed: Mapping[str, Any], options: RunOptions | None
+        self,
+        names: Sequence[str] | None,
+        feed: Mapping[str, Any],
+        options: RunOptions | None,
+        out: Any = None,
     ) -> list[Any]:
         """Tensors if one of the inputs is on a GPU, and else arrays."""
         if options is not None and options.terminate:
@@ -187,7 +194,8 @@ class InferenceSession:
         if feed.keys() != dtypes.keys():
             raise ValidationError(f"got the inputs {list(feed)}, expected {list(dtypes)}")
         made = self.program(
-            *[x if type(x := feed[name]) is np.ndarray else _operand(x, dtypes[name]) for name in dtypes]
+            *[x if type(x := feed[name]) is np.ndarray else _operand(x, dtypes[name]) for name in dtypes],
+            out=out,
         )
         results = list(made) if type(made) is tuple else [made]
         try:
