@@ -50,8 +50,8 @@ def test_threads_convolve_at_once(device, configured):
     def work(k):
         return all((call(np.full((1, 1, 60 + k, 60 + k), k, np.float32)) == 9 * k).all() for _ in range(100))
 
-    with ThreadPoolExecutor(4) as threads:
-        assert all(threads.map(work, range(1, 5)))
+    with ThreadPoolExecutor(8) as threads:
+        assert all(threads.map(work, range(1, 9)))
 
 
 def test_threads_do_not_share_scratch(device):
@@ -73,8 +73,13 @@ def test_threads_configure_at_once(device):
             np.ones(k, np.float32)
         )
 
-    with ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(work, range(1, 5))) == [2, 4, 6, 8]
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(work, range(1, 9))) == list(range(2, 18, 2))
+
+
+def test_threads_load_at_once(model, device, empty_cache):
+    with ThreadPoolExecutor(8) as threads:
+        assert all(threads.map(lambda _: (kl.load(model, device=device)(ONES) == 8).all(), range(8)))
 
 
 @each_spec

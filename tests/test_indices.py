@@ -129,6 +129,19 @@ def test_a_branch_that_is_not_taken_raises_nothing(device):
         program(np.array(True), np.full(5, 9))
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int32", "uint32", "int64"])
+def test_no_integer_division_ends_the_process(device, dtype):
+    least = np.iinfo(dtype).min
+    a, b = (np.resize(np.array(x).astype(dtype), 17) for x in ([7, least, 0], [0, -1, 0]))
+    both = kl.configure(
+        lambda a, b: (kl.floor_divide(a, b), kl.remainder(a, b)),
+        *[kl.TensorInfo((17,), dtype)] * 2,
+        device=device,
+    )
+    with np.errstate(all="ignore"):
+        assert_array_equal(both(a, b), (a // b, a % b))
+
+
 def test_other_programs_pay_nothing(device):
     def function(x):
         return kl.take(kl.pad(kl.sort(x), [(2, 2)], mode="edge"), np.int64([0, -1]))

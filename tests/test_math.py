@@ -2,6 +2,7 @@
 
 import math
 
+import accuracy
 import numpy as np
 import pytest
 from ir_harness import evaluate
@@ -113,3 +114,7 @@ def test_ratio_is_correctly_rounded_without_float64(device):
     expected = [a / b if b else math.nan for a, b in zip(dividend.tolist(), divisor.tolist(), strict=True)]
     got = run(device, lambda a, b: ir_math.ratio_bits(a, b).bitcast(dt.float64), dividend, divisor)
     np.testing.assert_array_equal(got, expected)
+
+
+def test_each_operator_is_as_accurate_as_the_manual_says(device):
+    assert not accuracy.beyond_the_page(accuracy.worst(device, step=100_003))

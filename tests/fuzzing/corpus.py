@@ -23,6 +23,20 @@ def _saving(monkeypatch):
     monkeypatch.setattr("kernlet.api.load._read", save)
 
 
+def _node_models():
+    """Those of ONNX's node tests, with their integers as weights."""
+    from onnx import numpy_helper
+    from onnx_node_cases import cases, is_plain
+
+    for name, case in cases().items():
+        if is_plain(case) and "expanded" not in name:
+            for port, array in zip(case.model.graph.input, case.data_sets[0][0], strict=False):
+                if getattr(array, "dtype", None) == "int64" and array.size <= 8 and "ind" not in port.name:
+                    case.model.graph.initializer.append(numpy_helper.from_array(array, port.name))
+            if len(data := case.model.SerializeToString()) <= _LARGEST:
+                yield name, data
+
+
 def models(kind, folder):
     """Those in the folder, which is filled first if need be."""
     if not (folder := Path(folder).resolve() / kind).exists():
@@ -31,4 +45,6 @@ def models(kind, folder):
         command = [sys.executable, "-m", "pytest", "-q", "--tb=no", "-p", __name__, *files]
         environment = os.environ | {"CORPUS": str(folder.parent), "KERNLET_TEST_DEVICES": "cpu"}
         subprocess.run(command, cwd=_TESTS, env=environment, stdout=subprocess.DEVNULL)
+        for name, model in _node_models() if kind == "onnx" else ():
+            (folder / name).write_bytes(model)
     return [path.read_bytes() for path in sorted(folder.iterdir())]

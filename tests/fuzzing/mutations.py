@@ -58,6 +58,17 @@ def _change_list(items, random, peers=()):
         items[at] = _other(items[at], random, peers)
 
 
+def _change_all(fields, names, value, random):
+    """A size or a type wherever it occurs, so that the model may stay valid."""
+    old = value if isinstance(value, int) else random.choice(value)
+    new = random.randrange(19) if names[0].endswith("type") else _other(old, random)
+    for owner, name in fields:
+        if name in names and not isinstance(found := getattr(owner, name), int):
+            found[:] = [new if item == old else item for item in found]
+        elif name in names and found == old:
+            setattr(owner, name, new)
+
+
 def _with_other_number(raw, random):
     """Weights stand for shapes, axes and indices too."""
     numbers = np.frombuffer(raw, random.choice([t for t in ("i8", "i4", "f4") if len(raw) % int(t[1]) == 0]))
@@ -81,7 +92,12 @@ def _changed_onnx(data, random):
     names = [name for node in model.graph.node for name in (*node.input, *node.output)]
     for message, name in random.choices(fields, k=random.choice((1, 1, 1, 2, 3))):
         value = getattr(message, name)
-        if name == "op_type":
+        if name in ("dim_value", "dims", "elem_type", "data_type") and random.random() < 0.6:
+            is_type = name.endswith("type")
+            _change_all(
+                fields, ("elem_type", "data_type") if is_type else ("dim_value", "dims"), value, random
+            )
+        elif name == "op_type":
             message.op_type = random.choice(_OPERATORS)
         elif name == "dim_value" and random.random() < 0.3:
             message.dim_param = random.choice(("N", "M", *_TEXTS))
@@ -104,7 +120,7 @@ def _tflite_fields(table):
         if isinstance(value, np.ndarray):
             setattr(table, name, value := value.tolist())
         parts = [part for part in (value if isinstance(value, list) else [value]) if hasattr(part, "Pack")]
-        is_telling = name in ("shape", "data", "inputs", "scale") or "Options" in type(table).__name__
+        is_telling = name in ("shape", "data", "inputs", "scale", "type") or "Options" in type(table).__name__
         if value is not None and value != []:
             yield from [(table, name)] * (8 if is_telling and not parts else 1)
         for part in parts:
@@ -113,9 +129,12 @@ def _tflite_fields(table):
 
 def _changed_tflite(data, random):
     model = schema.ModelT.InitFromPackedBuf(data)
-    for table, name in random.choices(list(_tflite_fields(model)), k=random.choice((1, 1, 1, 2, 3))):
+    fields = list(_tflite_fields(model))
+    for table, name in random.choices(fields, k=random.choice((1, 1, 1, 2, 3))):
         value = getattr(table, name)
-        if name == "builtinCode":
+        if name in ("shape", "type") and random.random() < 0.5:
+            _change_all(fields, (name,), value, random)
+        elif name == "builtinCode":
             table.builtinCode, table.deprecatedBuiltinCode = random.randrange(210), 0
         elif name == "data":
             table.data = list(_with_other_number(bytes(value), random))

@@ -57,6 +57,7 @@ def sort(keys: Value, count: Size, descending: bool = False) -> Value:
 
     Equal keys keep their order, and NaN is the largest.
     """
+    p.require_positions(keys.shape[1])
     return Value("sort", (keys,), (keys.shape[0], count), dt.int32, {"descending": descending})
 
 
@@ -107,6 +108,8 @@ def scatter(x: Value, targets: Value, updates: Value, function: str | None = Non
     """
     if targets.shape[0] == 0:
         return x
+    for count in (x.shape[0], targets.shape[0]):
+        p.require_positions(count)
     if targets.is_constant:  # the sorting folds
         return _by_sorting(x, targets, updates, function)
     return Value("scatter", (x, targets, updates), x.shape, x.dtype, {"function": function})

@@ -50,8 +50,14 @@ def size_tensor(values: Any, dtype: dt.DType = dt.int64) -> Value:
     return Value("sizes", (), array.shape, dtype, {"array": array})
 
 
+def require_positions(count: Size) -> None:
+    """Positions that are numbers, as indices and coordinates are, have the type int32."""
+    require(sizes.less(count, 2**31), "got {} positions to tell apart, expected fewer than 2**31", count)
+
+
 def iota(size: Size, axis: int = 0, rank: int = 1) -> Value:
     """The int32 numbers below `size` along one axis; the other axes have size 1."""
+    require_positions(size)
     return reshape(Value("iota", (), (size,), dt.int32), [size if i == axis else 1 for i in range(rank)])
 
 
@@ -179,6 +185,13 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     return Value("concat", parts, shape, first.dtype, {"axis": axis})
 
 
+def _require_paddable(whole: Size, before: Size, after: Size) -> None:
+    """Kernels tell inside from outside in 32 bits."""
+    if (before, after) != (0, 0):
+        reach = whole + sizes.maximum(-before, 0) + sizes.maximum(-after, 0)
+        require(sizes.less(reach, 2**32), "got a padded axis of {}, expected fewer than 2**32", reach)
+
+
 def pad(x: Value, padding: Padding, fill: Value) -> Value:
     """Surrounds x with the scalar `fill`. Negative amounts crop."""
     if all(amounts == (0, 0) for amounts in map(tuple, padding)):
@@ -188,6 +201,8 @@ def pad(x: Value, padding: Padding, fill: Value) -> Value:
         require(
             sizes.less(-1, size), "got the padding {} for {}, expected no negative size", padding, x.shape
         )
+    for size, amounts in zip(shape, padding, strict=True):
+        _require_paddable(size, *amounts)
     return Value("pad", (x, reshape(fill, ())), shape, x.dtype, {"padding": tuple(map(tuple, padding))})
 
 
@@ -199,6 +214,7 @@ def gather(x: Value, indices: Sequence[Value | int], shape: Sequence[Size]) -> V
     """
     for size, index in zip(x.shape, indices, strict=True):
         if isinstance(index, Value):
+            require_positions(size)
             readable = sizes.either(sizes.less(0, size), sizes.equal(sizes.product(shape), 0))
             require(readable, "got indices into the empty tensor {}, expected none", x.shape)
     positions = [index for index in indices if isinstance(index, Value)]
@@ -228,6 +244,8 @@ def reduce(function: str, x: Value, axes: Sequence[int]) -> Value:
     if tuple(shape) == x.shape:
         return full(shape, 0, dtype) if function.startswith("arg") else with_quant(x, None)
     axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
+    if function.startswith("arg"):
+        require_positions(sizes.product(x.shape[axis] for axis in axes))
     return Value("reduce", (x,), shape, dtype, {"function": function, "axes": axes})
 
 
@@ -242,6 +260,7 @@ def _window_counts(shape: Shape, taps: Sequence[Size], attrs: dict[str, Any]) ->
             "got a window of {} (dilated by {}) over the sizes {} padded by {}, expected it to fit",
             *(tuple(taps), attrs["dilations"], shape, attrs["padding"]),
         )
+        _require_paddable(before + size + after, before, after)
         counts.append(room // stride + 1)
     return counts
 

@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from kernlet.core import dtypes as dt
@@ -145,6 +146,9 @@ class Point:
     def _evaluate_apply(self, term: Term) -> Instr:
         if term.attr == "look_up":
             return self._look_up(self.evaluate(term.args[0]), self.b.buffer_of(term.args[1].attr, term.dtype))
+        if term.attr == "cast" and term.dtype.is_float and _is_a_size(size := term.args[0]):
+            whole = self.b.index  # the count of a mean may pass int32
+            return elements.evaluate("cast", [self.evaluate(replace(size, dtype=whole))], [whole], term.dtype)
         args = [self.evaluate(arg) for arg in term.args]
         return elements.evaluate(term.attr, args, [arg.dtype for arg in term.args], term.dtype)
 
@@ -327,6 +331,10 @@ class Point:
             return functools.reduce(reducer.merge, (element([*outer, i], i) for i in range(last)))
 
         return reducer.over(0, count // extents[-1], 1, line, self.lanes, count // extents[-1])[0]
+
+
+def _is_a_size(term: Term) -> bool:
+    return term.op == "index" and term.dtype is dt.int32 and all(stride == 0 for stride in term.strides)
 
 
 def _is_one_stored_element(load: Term) -> bool:

@@ -122,8 +122,7 @@ def _indices(indices: Operand) -> Value:
 def positions(indices: Operand, length: Size) -> Value:
     """Indices as int32 positions from the start of an axis. One outside it raises, now or in the call."""
     indices = _indices(indices)
-    message = "got indices into an axis of size {}, expected fewer than 2**31 positions"
-    require(sizes.less(length, 2**31), message, length)
+    p.require_positions(length)
     numbers = fold.known_numbers(indices)
     if numbers is not None and numbers.size:
         _require_within(int(numbers.min()), length)

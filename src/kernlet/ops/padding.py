@@ -56,6 +56,7 @@ def _folded_back(position: Value, length: Size, mode: str) -> Value:
     if mode == "edge":
         return position
     period = sizes.maximum({"wrap": length, "symmetric": 2 * length, "reflect": 2 * length - 2}[mode], 1)
+    p.require_positions(period)
     rest = p.apply("fmod", position, period)
     rest = p.where(rest < 0, rest + period, rest)
     return rest if mode == "wrap" else p.apply("minimum", rest, period - (mode == "symmetric") - rest)

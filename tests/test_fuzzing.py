@@ -1,0 +1,31 @@
+"""A quick set of changed model files. `make soak` tries many more, made from all of the tests' models."""
+
+from random import Random
+
+import numpy as np
+import pytest
+from fuzzing import mutations, trying
+from onnx_files import file
+from tflite_files import Operation, build, fed, record, result
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def tflite_model():
+    x, rows = fed(np.zeros((4, 8), np.float32)), result()
+    return build(
+        Operation("GATHER", [x, fed(np.int32([1, 0]))], rows, record("GatherOptions")),
+        Operation("PAD", [rows, [[1, 0], [0, 2]]], result()),
+    )
+
+
+def onnx_model():
+    nodes = "a = Gather(x, i) b = Div(a, a) c = Reshape(b, s) y = Pad(c, p)"
+    return file(f"(int32[4, N] x, int64[2] i) => (y) {{ {nodes} }}", s=[-1, 2], p=[1, 0, 0, 2])
+
+
+@pytest.mark.parametrize(("kind", "model"), [("onnx", onnx_model), ("tflite", tflite_model)])
+def test_a_changed_file_gives_a_result_or_an_error(kind, model):
+    data, randoms = model(), map(Random, range(150))
+    outcomes = {trying.outcome(mutations.mutated(data, kind, one), one, runs=True) for one in randoms}
+    assert {"ran", "refused"} <= outcomes <= {"ran", "compiled", "refused"}
