@@ -87,13 +87,50 @@ DEVICES ?= cpu opencl gles
 conformance: drivers $(VENV)/has-test
 	POCL_WORK_GROUP_SPECIALIZATION=0 $(BIN)/python tests/onnx_node_cases.py $(DEVICES)
 
+# docs/safety.md describes each part. The benchmarks need the machine to themselves, so do not use -j.
+GRAPHS ?= 20000
+GPU_GRAPHS ?= 2000
+FILES ?= 100000
+STEP ?= 101
+SEED ?= 0
+SOAK := PYTHONPATH=tests $(BIN)/python
+SOAKS := soak-graphs soak-files soak-accuracy soak-large soak-benchmarks
+.PHONY: soak $(SOAKS)
+soak: $(SOAKS)
+$(SOAKS): drivers $(VENV)/has-soak
+
+soak-graphs:
+	for device in $(DEVICES); do \
+		count=$(GPU_GRAPHS); [ $$device != cpu ] || count=$(GRAPHS); \
+		$(SOAK) -m differential $(SEED) $$count --device $$device || exit; \
+	done
+
+soak-files:
+	rm -rf build/fuzzing
+	for format in onnx tflite; do \
+		$(SOAK) -m fuzzing $$format $(SEED) $(FILES) || exit; \
+		seq $$(nproc) | xargs -P0 -I{} env $(SOAK) -m fuzzing.guided $$format build/fuzzing \
+			-seed={} -runs=$$(($(FILES) / $$(nproc) + 1)) -verbosity=0 -print_final_stats=1 || exit; \
+	done
+
+soak-accuracy:
+	printf '%s\n' $(DEVICES) | xargs -P0 -I{} env $(SOAK) tests/accuracy.py --device {} --step $(STEP)
+
+soak-large:
+	$(SOAK) -m pytest tests/large
+
+soak-benchmarks:
+	for device in $(DEVICES); do $(BIN)/python benchmarks/memory.py --device $$device || exit; done
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/sharing.py
+
 docs: $(VENV)/has-test
 	$(BIN)/python scripts/operators_page.py > docs/operators.md
 
 drivers:
 	@scripts/install-packages $(TEST_PACKAGES)
 
-$(VENV)/has-demo $(VENV)/has-product $(VENV)/has-test: $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/pip
+$(addprefix $(VENV)/has-,demo product soak test): $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[$*]"
 	@touch $@
 

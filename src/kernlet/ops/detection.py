@@ -66,10 +66,9 @@ def _search(
     """The best that `suppress` keeps of the groups of scores[groups, N]. Each of the edges is [N]."""
     groups = scores.shape[0]
     limit = limit if isinstance(limit, Value) else p.constant(number("iou_threshold", limit), dt.float32)
+    limit = _operand("iou_threshold", p.reshape(limit, ()))
     each = most if per_group is None else min(most, whole("per_class", per_group, 1))
-    kept = suppress(
-        [index(edge, None) for edge in edges], index(scores, None), p.reshape(limit, ()), each, at_limit
-    )
+    kept = suppress([index(edge, None) for edge in edges], index(scores, None), limit, each, at_limit)
     kept, group = index(kept, 0), p.full([most], 0, dt.int32)
     if groups != 1:
         best = flatten(p.where(kept < 0, GONE, p.gather(scores, [0, kept], kept.shape)))

@@ -8,6 +8,7 @@ from kernlet.backends.opencl.features import Features
 from kernlet.backends.opencl.launches import KERNEL_NAME, NUMBERS_PER_ARGUMENT
 from kernlet.core import dtypes as dt
 from kernlet.ir.nodes import Buffer, Kernel
+from kernlet.ir.rewrites.exact import DivideFloatsExactly
 from kernlet.ir.rewrites.replay import lower
 from kernlet.ir.target import Target
 
@@ -20,7 +21,8 @@ _SPACES = {"global": "__global", "shared": "__local", "private": "__private"}
 
 
 def generate(kernel: Kernel, target: Target, features: Features) -> str:
-    return _OpenCLC(lower(kernel, target, REWRITES), features).source()
+    rewrites = REWRITES if features.divides_exactly else (*REWRITES, DivideFloatsExactly)
+    return _OpenCLC(lower(kernel, target, rewrites), features).source()
 
 
 class _OpenCLC(PointerPrinter):

@@ -49,6 +49,7 @@ class Features(NamedTuple):
     templates: dict[tuple[str, str], str]  # that replace the usual ones, by op and type
     has_float64: bool
     has_fma: bool  # without the instruction, fma() is emulated slowly
+    divides_exactly: bool  # the standard allows an error of 2.5 ulps, which would move ties in `quantize`
 
 
 def features(device: pyopencl.Device, use_extensions: bool) -> Features:
@@ -71,9 +72,16 @@ def features(device: pyopencl.Device, use_extensions: bool) -> Features:
         functions, selections = ptx.selections()
         prelude, templates = prelude + functions, templates | selections
     config, flags = device.single_fp_config, pyopencl.device_fp_config
-    options = "-cl-fp32-correctly-rounded-divide-sqrt" if config & flags.CORRECTLY_ROUNDED_DIVIDE_SQRT else ""
+    is_exact = use_extensions and bool(config & flags.CORRECTLY_ROUNDED_DIVIDE_SQRT)
+    options = "-w -cl-fp32-correctly-rounded-divide-sqrt" if is_exact else "-w"
     return Features(
-        prelude, f"-w {options}", intrinsics, templates, "cl_khr_fp64" in extensions, bool(config & flags.FMA)
+        prelude,
+        options,
+        intrinsics,
+        templates,
+        "cl_khr_fp64" in extensions,
+        bool(config & flags.FMA),
+        is_exact,
     )
 
 

@@ -51,6 +51,11 @@ class DivideExactly(Rewrite):
         return b.select(all_normal, bits.bitcast(dt.float32), x / y)
 
 
+class DivideFloatsExactly(DivideExactly):
+    def concerns(self, instr: Instr) -> bool:
+        return instr.op == "div" and instr.dtype is dt.float32
+
+
 def _is_normal(exponent: Instr) -> Instr:
     return (exponent - 1).cast(dt.uint32) < 254
 
