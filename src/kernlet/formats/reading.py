@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import struct
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
@@ -29,18 +28,6 @@ Key: TypeAlias = Hashable  # how a format refers to a tensor: a name or an index
 Converter: TypeAlias = Callable[..., Value | Sequence[Value | None]]  # takes a node's inputs, in order
 
 _LISTED_NAMES = 8
-# What Python raises when a file's offsets, counts or attributes are not what its format promises.
-_SIGNS_OF_DAMAGE = (
-    ArithmeticError,
-    AssertionError,
-    AttributeError,
-    LookupError,
-    MemoryError,
-    RecursionError,
-    TypeError,
-    ValueError,
-    struct.error,
-)
 
 
 class Node(NamedTuple):
@@ -68,9 +55,9 @@ def damage_reported(what: str) -> Iterator[None]:
     """Turns the errors that reading a damaged `what` causes into ModelError."""
     try:
         yield
-    except Error:
+    except (Error, Refused, ImportError):
         raise
-    except _SIGNS_OF_DAMAGE as error:
+    except Exception as error:  # each library has its own for offsets, counts and attributes that are wrong
         raise ModelError(f"{what} is damaged or contradicts its format: {error}") from error
 
 
