@@ -76,7 +76,9 @@ def _with_packed_weights(node: Value, target: Target) -> Value:
         return reduction
     if not target.work_groups and _has_one_filter(node):  # it would fill one lane of each vector
         w = p.reshape(w, (*w.shape[:-2], 1, w.shape[-2]))
-        apart = p.contract(x, w, **node.attrs | {"depthwise": True})
+        apart = Value(
+            node.op, (x, w), (*node.shape[:-1], x.shape[-1]), node.dtype, {**node.attrs, "depthwise": True}
+        )
         return p.reduce("sum", _with_packed_weights(apart, target), [x.rank - 1])
     packed, tile = skeletons(target).pack_weights(node, target)
     inputs = (x, packed, fill[0] if fill else p.literal(0, x.dtype))

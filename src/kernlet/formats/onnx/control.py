@@ -39,12 +39,8 @@ def loop(most: Value | None = None, condition: Value | None = None, *initial: An
     """Without a `condition` to start with, ONNX Runtime still heeds the body's, and so do we."""
     count = None if most is None else reading.size(p.reshape(most, ()), "a count")
     going = p.constant(True) if condition is None else p.reshape(condition, ())
-    is_short = isinstance(count, int) and count <= _MOST_WRITTEN_OUT
-    if (
-        is_short
-        and any(isinstance(x, Tensors) for x in initial)
-        and (results := _written_out(body, count, going, initial))
-    ):
+    has_sequences = any(isinstance(x, Tensors) for x in initial)
+    if has_sequences and isinstance(count, int) and (results := _written_out(body, count, going, initial)):
         return results
     first = last = [x if isinstance(x, Value) else Appended.of(x) for x in initial]
 
@@ -71,10 +67,10 @@ def _assembled(like: Sequence[Value | Appended], parts: Sequence[Value], is_grow
 
 
 def _written_out(body: Subgraph, count: int, going: Value, states: Sequence[Any]) -> list[Any] | None:
-    """So that the lengths of sequences stay known. None unless every step is taken."""
+    """So that the lengths of sequences stay known. None unless the steps are few, and all are taken."""
     entries: list[list[Value]] = []
     for number in range(count):
-        if not fold.known_scalar(going):
+        if count > _MOST_WRITTEN_OUT or not fold.known_scalar(going):
             return None
         going, *results = body(p.constant(number, dt.int64), going, *states)
         states = results[: len(states)]
