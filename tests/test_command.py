@@ -354,6 +354,7 @@ def test_exec_stands_in_for_both_runtimes_even_in_a_child(kernlet, device):
         import numpy as np, onnxruntime, tflite_runtime.interpreter as tflite
         from ai_edge_litert.interpreter import Interpreter, load_delegate
         from onnxruntime.capi.onnxruntime_pybind11_state import NoSuchFile
+        from onnxruntime.datasets import get_example
         session = onnxruntime.InferenceSession("layers.onnx", providers=["CPUExecutionProvider"])
         (y,) = session.run(None, {"x": np.ones((1, 64), "float32")})
         print(session.program.device.kind, y.sum(), tflite.Interpreter is Interpreter, *sys.argv[1:])

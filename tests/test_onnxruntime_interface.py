@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 from harness import floats
-from onnx_files import assert_close, proto
+from onnx_files import assert_close, file, proto
 from processes import run_python
 
 import kernlet as kl
@@ -155,6 +155,33 @@ def test_the_callers_own_memory_is_read_and_written(model, expected):
     binding.bind_output("half")
     session.run_with_iobinding(binding)
     assert_close([y, binding.get_outputs()[1].numpy()], expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "calls"),
+    [
+        (
+            "(float[N, 3] a, float[N, 3] b) => (float[] y) { y = Concat<axis = 0>(a, b) }",
+            [(floats(2, 3), floats(n, 3)) for n in (2, 5, 1)],
+        ),
+        (
+            "(float[] a, float[3] b) => (float[] y) { y = Add(a, b) }",
+            [(floats(*shape), floats(3)) for shape in ((3,), (2, 3), (4, 3))],
+        ),
+        (
+            "(float[N, 3] a, int64[1] b) => (float[] y) { y = ReduceSum(a, b) }",
+            [(floats(2, 3), np.int64([axis])) for axis in (0, 1)],
+        ),
+    ],
+    ids=["one name for two sizes", "no rank", "axes from an input"],
+)
+def test_what_only_a_call_tells(text, calls):
+    ours, theirs = (module.InferenceSession(file(text)) for module in (ort, onnxruntime))
+    assert [(one.name, one.type) for one in ours.get_outputs()] == [("y", "tensor(float)")]
+    for a, b in calls:
+        assert_close(ours.run(None, {"a": a, "b": b}), theirs.run(None, {"a": a, "b": b}))
+    with pytest.raises(kl.ValidationError, match=r"got \w+\[7, 7\] for the input 'b'"):
+        ours.run(None, {"a": a, "b": np.zeros((7, 7), b.dtype)})
 
 
 def test_a_warm_session_imports_no_reader_and_no_llvm(model, tmp_path):

@@ -208,6 +208,7 @@ class IOBinding:
         self._results = []
 
     def synchronize_outputs(self) -> None:
-        self._session.program.device.synchronize()
+        if self._session.program:  # else its results have come to the host
+            self._session.program.device.synchronize()
 
     synchronize_inputs = synchronize_outputs

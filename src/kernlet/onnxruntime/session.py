@@ -16,9 +16,11 @@ from kernlet.api.load import load, opened
 from kernlet.api.outlines import outline
 from kernlet.api.program import Program
 from kernlet.api.tensor import Tensor
-from kernlet.core.errors import Error, ValidationError
+from kernlet.core.dtypes import parse
+from kernlet.core.errors import Error, UnsupportedError, ValidationError
 from kernlet.core.info import TensorInfo
 from kernlet.onnxruntime import providers as known_providers
+from kernlet.onnxruntime import variants
 from kernlet.onnxruntime.binding import IOBinding, OrtValue, type_name
 from kernlet.onnxruntime.options import RunOptions, SessionOptions
 
@@ -42,7 +44,10 @@ class ModelMetadata:
 
 
 class InferenceSession:
-    """Any number of threads may run it at once. `program` is the Kernlet Program that does the work."""
+    """Any number of threads may run it at once.
+
+    `program` is the Program that does the work, or None for a model that only its inputs complete.
+    """
 
     def __init__(
         self,
@@ -60,6 +65,7 @@ class InferenceSession:
             if getattr(self._sess_options, option):
                 warnings.warn(f"Kernlet writes no file for {option}", stacklevel=2)
         self._outline = outline("onnx", opened(path_or_bytes)[0])
+        self._shapes: dict[str, Any] = dict(self._outline["inputs"])
         self._spec = ""
         self._use(providers, provider_options)
 
@@ -68,25 +74,34 @@ class InferenceSession:
         self._provider_options = known_providers.usable(providers, options)
         self._providers = list(self._provider_options)
         if (spec := known_providers.device_of(self._provider_options)) != self._spec:
-            self.program, self._spec = self._load(spec), spec
-            self._dtypes = {name: info.dtype for name, info in self.program.inputs.items()}
-            self._positions = {name: position for position, name in enumerate(self.program.outputs)}
+            self._load(spec)
 
-    def _load(self, spec: str) -> Program:
+    def _load(self, spec: str) -> None:
+        model: Any = self._model_path or bytes(self._model_bytes)
+        options: Any = {
+            "device": spec,
+            "threads": dropin.threads_for(self._sess_options.intra_op_num_threads),
+        }
         declared = self._declared_inputs() if self._sess_options.fixed_sizes else {}
-        pinned = {name: shape for name, shape in declared.items() if all(type(n) is int for n in shape)}
-        return load(
-            self._model_path or self._model_bytes,
-            device=spec,
-            threads=dropin.threads_for(self._sess_options.intra_op_num_threads),
-            shapes=pinned or None,
-        )
+        pinned = {name: shape for name, shape in declared.items() if {*map(type, shape)} == {int}}
+        try:
+            self.program: Program | None = load(model, shapes=pinned or None, **options)
+        except UnsupportedError as error:
+            if not variants.could_serve(error):
+                raise
+            self.program = None
+        self._spec, self._variants = spec, variants.Variants(model, self._shapes, **options)
+        self._dtypes = {name: self._declared_type(name) for name in self._shapes}
+        self._positions = {name: position for position, name in enumerate(dict(self._outline["outputs"]))}
 
     # What the file declares
 
+    def _declared_type(self, name: str) -> np.dtype[Any]:
+        return parse(self._outline["types"][name]).numpy
+
     def _declared_inputs(self) -> dict[str, Any]:
         fixed = self._sess_options.fixed_sizes
-        return {name: [fixed.get(n, n) for n in shape or ()] for name, shape in self._outline["inputs"]}
+        return {name: [fixed.get(n, n) for n in shape or ()] for name, shape in self._shapes.items()}
 
     def get_inputs(self) -> list[NodeArg]:
         shapes = self._declared_inputs()
@@ -94,6 +109,10 @@ class InferenceSession:
 
     def get_outputs(self) -> list[NodeArg]:
         declared = dict(self._outline["outputs"])
+        if self.program is None:
+            return [
+                NodeArg(name, type_name(self._declared_type(name)), declared[name] or []) for name in declared
+            ]
         named = {size for shape in self._declared_inputs().values() for size in shape}
         return [
             NodeArg(name, type_name(info.dtype), _merged(declared[name], info, named))
@@ -193,10 +212,13 @@ class InferenceSession:
         dtypes = self._dtypes
         if feed.keys() != dtypes.keys():
             raise ValidationError(f"got the inputs {list(feed)}, expected {list(dtypes)}")
-        made = self.program(
-            *[x if type(x := feed[name]) is np.ndarray else _operand(x, dtypes[name]) for name in dtypes],
-            out=out,
-        )
+        inputs = [x if type(x := feed[name]) is np.ndarray else _operand(x, dtypes[name]) for name in dtypes]
+        try:
+            made = self.program(*inputs, out=out) if self.program else self._variants(*inputs)
+        except ValidationError:
+            if not self.program or not variants.clashing_names(list(self._shapes.values()), inputs):
+                raise
+            made = self._variants(*inputs)
         results = list(made) if type(made) is tuple else [made]
         try:
             return [results[self._positions[name]] for name in names] if names else results
