@@ -3,45 +3,26 @@
 python benchmarks/costs.py FOLDER_OF_EXPORTED_MODELS
 """
 
-import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-from inputs import random_inputs
-from race import median_seconds
 
 import kernlet as kl
-
-START = """
-import json, sys, time
-import numpy as np
-x = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
-start = time.perf_counter()
-if sys.argv[1] == "kernlet":
-    import kernlet
-    kernlet.load(sys.argv[2])(x)
-else:
-    import onnxruntime
-    session = onnxruntime.InferenceSession(sys.argv[2])
-    session.run(None, {session.get_inputs()[0].name: x})
-seconds = time.perf_counter() - start
-peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print(json.dumps([seconds, int(peak.split()[1]) / 1024]))
-"""
+from kernlet.measure.inputs import random_inputs
+from kernlet.measure.race import median_seconds
+from kernlet.measure.start import first_result
 
 
 def start(library, path, cache):
     """The seconds to a first result in a new process, and its peak MiB."""
-    environment = {**os.environ, "KERNLET_CACHE_DIR": cache}
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-    command = [sys.executable, "-c", START, library, path]
-    return json.loads(subprocess.run(command, env=environment, capture_output=True, check=True).stdout)
+    x, threads = np.random.default_rng(0).random((1, 3, 224, 224), np.float32), kl.device().default_threads()
+    environment = {"KERNLET_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}  # as in an installed package
+    seconds, peak = first_result(library, [x], environment, path=str(path), threads=threads, precision=None)
+    return seconds, peak / 2**20
 
 
 def starts(folder):

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 
 import libraries
-from inputs import random_inputs
-from limits import peak_operations
 from race import Race, report, summarise, within
 
 import kernlet as kl
+from kernlet.measure.inputs import random_inputs
+from kernlet.measure.limits import peak_operations
 
 # With --changing, a call is one pass through these. The first is for the other runs.
 OPEN_SIZES = [

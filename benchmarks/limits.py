@@ -1,3 +1,0 @@
-from kernlet.measure.limits import peak_operations
-
-__all__ = ["peak_operations"]
