@@ -29,6 +29,7 @@ class Target:
     max_buffers: int = 64  # pointer arguments of one kernel
     max_kernel_bytes: int = 1 << 62  # of one allocation, that a kernel can address
     stretch_bytes: int = 0  # consecutive ones that a group should take where it only streams
+    stores_words: bool = False  # and parts of one only by atomic operations
     max_loop_steps: int = 1 << 30  # loop iterations of one work-item, in all
 
     @property

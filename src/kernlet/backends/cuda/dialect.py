@@ -6,9 +6,9 @@ from kernlet.backends.cuda.features import Features
 from kernlet.backends.cuda.modules import KERNEL_NAME, SHARED_NOTE
 from kernlet.backends.gpu.pointers import REWRITES, PointerPrinter
 from kernlet.core import dtypes as dt
-from kernlet.ir.builder import number
 from kernlet.ir.nodes import Buffer, Instr, Kernel
 from kernlet.ir.rewrites import overlap
+from kernlet.ir.rewrites.packing import rounded_pair
 from kernlet.ir.rewrites.replay import lower
 from kernlet.ir.target import Target
 from kernlet.ir.warps import matrix_name
@@ -88,20 +88,9 @@ class _CudaC(PointerPrinter):
         if instr.op == "copy":
             source, shared = (self.buffers[access.buffer] for access in instr.attr)
             return self.template(instr).format(f"{source} + {args[0]}", f"{shared} + {args[1]}", args[2])
-        return self._rounded_pair(instr) or super().expression(instr)
-
-    def _rounded_pair(self, instr: Instr) -> str | None:
-        """One instruction for a word of two halves, which NVRTC would round apart and then join."""
-        if instr.op != "or" or instr.args[1].op != "shl" or not self._features.rounds_pairs:
-            return None
-        low, (high, shift) = instr.args[0], instr.args[1].args
-        if (
-            low.op != high.op
-            or low.op not in ("round_to_float16", "round_to_bfloat16")
-            or number(shift) != 16
-        ):
-            return None
-        return f"{low.op}({self.name(low.args[0])}, {self.name(high.args[0])})"
+        if self._features.rounds_pairs and (pair := rounded_pair(instr)):  # NVRTC would round them apart
+            return f"{pair[0].op}({', '.join(self.name(half.args[0]) for half in pair)})"
+        return super().expression(instr)
 
     def pointer(self, buffer: Buffer, pointee: str) -> str:
         return f"{pointee}*"

@@ -89,6 +89,7 @@ class GLESDevice(GpuDevice):
             max_kernel_bytes=self.limits.allocation_bytes,
             # With shorter ones, NVIDIA's driver streams three buffers a third slower.
             stretch_bytes=256 << 10 if is_nvidia else 0,
+            stores_words=True,
             max_loop_steps=_LLVMPIPE_LOOP_STEPS if "llvmpipe" in self.name else Target.max_loop_steps,
         )
 

@@ -15,6 +15,7 @@ from kernlet.ir.rewrites.exact import CompareNaNByBits, DivideExactly
 from kernlet.ir.rewrites.float64 import MoveFloat64AsBits
 from kernlet.ir.rewrites.int64 import SplitLongIntegers
 from kernlet.ir.rewrites.narrow import WidenNarrowIntegers
+from kernlet.ir.rewrites.packing import rounded_pair, unpacked_half
 from kernlet.ir.rewrites.replay import LOADS, STORES, lower
 from kernlet.ir.rewrites.scalars import SplitVectors
 from kernlet.ir.rewrites.words import AccessWords
@@ -139,6 +140,14 @@ class _GLSL(Printer):
         return ("precise " if self._shader5 and instr.dtype.is_float else "") + super().declaration(instr)
 
     def expression(self, instr: Instr) -> str:
+        if pair := rounded_pair(instr):
+            return f"packHalf2x16(vec2({', '.join(self.name(half.args[0]) for half in pair)}))"
+        if instr.op == "widen_float16":
+            word, half = unpacked_half(instr.args[0])
+            return f"unpackHalf2x16({self.name(word)}).{COMPONENTS[half]}"
+        return self._guarded(instr)
+
+    def _guarded(self, instr: Instr) -> str:
         """Without `precise`, compilers take x - x and x * 0 for 0, and x / x for 1, unless one is hidden."""
         if self._shader5 or not instr.dtype.is_float or instr.op not in ("sub", "div", "neg", "mul", "fma"):
             return super().expression(instr)

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 
 from kernlet.core import dtypes as dt
+from kernlet.ir.builder import number
 from kernlet.ir.nodes import Instr
 
 
@@ -20,6 +21,24 @@ def pack(values: Sequence[Instr]) -> Instr:
     per_word = 4 // dtype.size
     starts = range(0, len(fields), per_word)
     return b.join([functools.reduce(operator.or_, fields[start : start + per_word]) for start in starts])
+
+
+def rounded_pair(word: Instr) -> tuple[Instr, Instr] | None:
+    """The roundings to half precision that `pack` made it of, which one instruction can do and join."""
+    if word.op != "or" or word.args[1].op != "shl":
+        return None
+    low, (high, shift) = word.args[0], word.args[1].args
+    is_pair = (
+        low.op == high.op and low.op in ("round_to_float16", "round_to_bfloat16") and number(shift) == 16
+    )
+    return (low, high) if is_pair else None
+
+
+def unpacked_half(field: Instr) -> tuple[Instr, int]:
+    """A word whose lower (0) or upper (1) 16 bits are those of the field."""
+    if field.op == "and" and number(field.args[1]) == 0xFFFF:
+        field = field.args[0]
+    return (field.args[0], 1) if field.op == "shr" and number(field.args[1]) == 16 else (field, 0)
 
 
 def unpack(words: Instr, dtype: dt.DType) -> list[Instr]:

@@ -11,11 +11,13 @@ from kernlet.ir.nodes import Instr
 from kernlet.ir.target import Target
 from kernlet.kernels import normalize, terms
 from kernlet.kernels.emitter import Built, Emitter, Point
-from kernlet.kernels.gpu import budget, long_rows, multiples, sliding
+from kernlet.kernels.gpu import budget, long_rows, multiples, runs, sliding
 from kernlet.kernels.gpu.wrapping import WrappingPoint, is_flat
 from kernlet.kernels.terms import Job, Term
 
 _GROUP_SIZE = 256
+_PLANE_GROUP_SIZE = 512
+_PLANE_LANES = 8
 _SIDE = 8  # of a square in a transpose: so many words are the least that memory moves
 _LONG = 128  # elements for each busy work-item: a map of that many repays further launches
 
@@ -47,29 +49,25 @@ def _with_windows(job: Job, target: Target, windows: list[Term]) -> list[Built]:
     window, rank, columns = windows[0], len(job.shape), job.shape[-1]
     lanes = budget.lanes_for(target, job.term, job.out)
     slides = sizes.less(lanes * budget.busy_items(target), sizes.product(job.shape)) * (len(windows) == 1)
-    axes = [axis for axis in range(rank - 1) if sliding.sliding_tap(window, rank, axis) is not None]
     assert job.out.view is not None
-    built = []
-    if slides != 0 and axes:
+    built, rest = [], 1 - slides
+    if slides != 0 and is_flat(job.out.view, job.shape) and (reaches := sliding.reaches(window, job.shape)):
+        flat = _along_rows if len(reaches) == 1 else _over_planes
+        built = [flat(job, target, window, reaches, slides)]
+        slides -= sizes.less(0, built[0].kernel.tasks)
+    axes = [axis for axis in range(rank - 1) if runs.sliding_tap(window, rank, axis) is not None]
+    if axes:
         aligned, is_aligned = multiples.assuming(job, columns, lanes)
         is_aligned *= sizes.equal(columns % lanes, 0)
-        word = _word(job)
-        variants = [
-            (aligned, lanes, True, slides * is_aligned),
-            (job, word, False, slides * (1 - is_aligned)),
-        ]
-        built = [_in_runs(target, axes[0], *variant) for variant in variants if variant[-1] != 0]
-    elif (
-        slides != 0
-        and is_flat(job.out.view, job.shape)
-        and (reach := sliding.reach_in_rows(window, job.shape))
-    ):
-        halo = sliding.SlidingPoint.halo(reach)
-        slides *= sizes.less(lanes + halo - 1, columns)
-        built = [_in_sliding_vectors(job, target, lanes, halo, slides)] if slides != 0 else []
-    if not built:
-        return [_in_vectors(job, target, 1)]
-    return built if slides == 1 else [*built, _in_vectors(job, target, 1 - slides)]
+        variants = [(aligned, lanes, True, is_aligned), (job, _run_lanes(job, target), False, 1 - is_aligned)]
+        built += [_in_runs(target, axes[0], *way, slides * on) for *way, on in variants if slides * on != 0]
+    else:
+        rest += slides
+    return [*built, _in_vectors(job, target, rest)] if rest != 0 else built
+
+
+def _run_lanes(job: Job, target: Target) -> int:
+    return _word(job) if target.stores_words else 1
 
 
 def _word(job: Job) -> int:
@@ -99,7 +97,7 @@ def _built(b: Emitter, job: Job, condition: Size) -> Built:
 def _in_runs(target: Target, axis: int, job: Job, lanes: int, is_aligned: bool, condition: Size) -> Built:
     b = Emitter(target)
     (window,) = (term for term in terms.walk(job.term) if term.op == "window")
-    sliding.Runs(b, job, window, axis, lanes, is_aligned).emit(_GROUP_SIZE)
+    runs.Runs(b, job, window, axis, lanes, is_aligned).emit(_GROUP_SIZE)
     return _built(b, job, condition)
 
 
@@ -134,10 +132,46 @@ def _in_vectors(job: Job, target: Target, condition: Size) -> Built:
     return _built(b, job, condition)
 
 
-def _in_sliding_vectors(job: Job, target: Target, lanes: int, halo: int, condition: Size) -> Built:
-    b, vectors = Emitter(target), sizes.maximum(sizes.product(job.shape) - halo, 0) // lanes
-    _write(b, job, vectors, lanes, lambda item: sliding.SlidingPoint(b, job.shape, item * lanes, lanes))
-    return _built(b, job, condition)
+def _along_rows(
+    job: Job, target: Target, window: Term, reaches: list[sliding.Reach], condition: Size
+) -> Built:
+    b, lanes, halo = Emitter(target), budget.lanes_for(target, job.term, job.out), reaches[-1].halo
+    vectors = sizes.maximum(sizes.product(job.shape) - halo, 0) // lanes
+    _write(
+        b, job, vectors, lanes, lambda item: sliding.SlidingPoint(b, job.shape, item * lanes, lanes, window)
+    )
+    return _built(b, job, condition * sizes.less(lanes + halo - 1, job.shape[-1]))
+
+
+def _over_planes(
+    job: Job, target: Target, window: Term, reaches: list[sliding.Reach], condition: Size
+) -> Built:
+    """A group reads a stretch of short rows, and finishes all but those at its ends.
+
+    The last groups take the tensor's last elements, one for each work-item.
+    """
+    b, lanes, count, width = Emitter(target), _PLANE_LANES, sizes.product(job.shape), job.shape[-1]
+    fitting = target.shared_bytes // (lanes * max(window.dtype.size, 4))
+    b.kernel.group_size = size = budget.power_below(min(_PLANE_GROUP_SIZE, target.max_group_size, fitting))
+    above, below = (sizes.ceil_div(rows * width, lanes) for rows in reaches[0])
+    readable = sizes.maximum(count - reaches[1].halo, lanes) // lanes
+    finished, vectors = sizes.maximum(size - above - below, 1), sizes.maximum(readable - below, 0)
+    groups, item = sizes.ceil_div(vectors, finished), b.id("item")
+    b.kernel.tasks = groups + sizes.ceil_div(count - vectors * lanes, size)
+    vector = b.id("group") * finished + item - above
+    is_own = (item >= above) & (item < above + finished) & (vector < vectors)
+    point = sliding.SlidingPoint(b, job.shape, b.clamp(vector, 0, readable - 1) * lanes, lanes, window)
+    point.add_other_rows(is_own)
+    with b.when(is_own):
+        point.store(job.out, point.evaluate(job.term))
+    element = (b.id("group") - groups) * size + item + vectors * lanes
+    with b.when((b.id("group") >= groups) & (element < count)):
+        last = Point(
+            b, b.unravel(b.var(element).get(), job.shape)
+        )  # a variable keeps this work in the branch
+        last.store(job.out, last.evaluate(job.term))
+    is_short = sizes.less(2 * (above + below), size)
+    return _built(b, job, condition * is_short * sizes.less(lanes + reaches[1].halo - 1, width))
 
 
 def _write(b: Emitter, job: Job, vectors: Size, lanes: int, vector: Callable[[Instr], Point]) -> None:

@@ -1,202 +1,89 @@
-"""Windows that move by one tap from result to result, so that neighbours share what they read."""
+"""Centred windows over the last axes of flat tensors, which are read and written in aligned vectors."""
 
 from __future__ import annotations
 
-import functools
-import itertools
-import math
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
-from kernlet.core.sizes import Shape, Size
+from kernlet.core.sizes import Shape
 from kernlet.core.strided import Strided
 from kernlet.ir.nodes import Instr
 from kernlet.kernels import terms
 from kernlet.kernels.emitter import Emitter, Point
 from kernlet.kernels.gpu import budget
+from kernlet.kernels.gpu.runs import sliding_tap
 from kernlet.kernels.gpu.wrapping import WrappingPoint, is_flat
 from kernlet.kernels.reducers import Reducer
-from kernlet.kernels.terms import Job, Term
-
-_MOST_TAPS = 9  # on one axis, and on all the others together
-_LONGEST_RUN = 8
-_RUN_ELEMENTS = 32
-_MOST_CODE = 2048  # in units of `terms.cost`
+from kernlet.kernels.terms import Term
 
 
-def sliding_tap(window: Term, rank: int, axis: int) -> int | None:
-    """The axis of the window on which a step is the same as one along `axis`."""
-    function, extents = window.attr
-    views = terms.views(window)
-    for tap, extent in enumerate(extents):
-        slides = all(view.strides[rank + tap] == view.strides[axis] for view in views)
-        is_small = max(extent, math.prod(extents) // extent) <= _MOST_TAPS
-        if slides and is_small and not function.startswith("arg"):
-            return tap
-    return None
+class Reach(NamedTuple):
+    """The taps before a window's centre, and after it."""
+
+    before: int
+    after: int
+
+    @property
+    def halo(self) -> int:
+        """The lanes that are read on each side of a vector."""
+        return budget.power_below(2 * max(*self, 2) - 1)
 
 
-def _merged(reducer: Reducer, values: Sequence[Instr]) -> Instr:
-    def merge(total: Instr, value: Instr) -> Instr:
-        if reducer.op == "sum" and value.op == "mul":
-            return reducer.b.fma(value.args[0], value.args[1], total)
-        return reducer.merge((total,), (value,))[0]
-
-    return functools.reduce(merge, values)
-
-
-def _keeps_zero(body: Term, rank: int) -> bool:
-    """Whether it is 0 in the lanes whose loads are switched off."""
-    return all(
-        (term.is_plain_load and term.strides[rank - 1] != 0)
-        or (term.op == "apply" and term.attr in ("cast", "multiply"))
-        for term in terms.walk(body)
-    )
-
-
-class Runs:
-    """A work-item computes a vector of the last axis at a few places along `axis`, which share their lines.
-
-    A line is the window's reduction over its other taps. Narrow results are stored in whole words: where rows
-    start anywhere in one, a work-item computes spare lanes and picks among them.
-    """
-
-    def __init__(self, b: Emitter, job: Job, window: Term, axis: int, lanes: int, is_aligned: bool) -> None:
-        self.b, self.job, self.window, self.axis, self.lanes = b, job, window, axis, lanes
-        self.rank = len(job.shape)
-        self.is_aligned = is_aligned
-        self.spare = 0 if is_aligned or job.out.strides[-1] != 1 else min(lanes, 4 // job.out.dtype.size) - 1
-        self.spare = max(self.spare, 0)
-        self.tap = sliding_tap(window, self.rank, axis) or 0
-        self.taps: int = window.attr[1][self.tap]
-        self.reducer = Reducer(b, window.attr[0], window.dtype)
-
-    def emit(self, group_size: int) -> None:
-        b, job, axis, taps = self.b, self.job, self.axis, self.taps
-        costly = terms.cost(job.term) - terms.cost(self.window) + taps * terms.cost(self.window.args[0])
-        rows = max(min(_RUN_ELEMENTS // self.lanes, _LONGEST_RUN, _MOST_CODE // (costly * self.lanes)), 1)
-        extents = list(job.shape)
-        extents[axis] = sizes.ceil_div(extents[axis], rows)
-        extents[-1] = sizes.ceil_div(extents[-1] + self.spare, self.lanes)
-        with b.work_items(sizes.product(extents), group_size) as item:
-            self.place = b.unravel(item, extents)
-            self.place[-1] = self.place[-1] * self.lanes - self.spare
-            top = self.place[axis] * rows
-            lines = [self._line(top + row) for row in range(rows + taps - 1)]
-            results = [self._result(top + row, lines[row : row + taps]) for row in range(rows)]
-            for row, result in enumerate(results):
-                with b.when(top + row < job.shape[axis]):
-                    self._store(top + row, result)
-
-    def _at(self, row: Instr) -> list[Instr]:
-        return [row if axis == self.axis else at for axis, at in enumerate(self.place)]
-
-    def _within(self, first: Instr, lanes: int, limit: Size) -> Instr:
-        return (first + self.b.iota(lanes)).cast(dt.uint32) < self.b.value(limit, dt.uint32)
-
-    def _point(self, row: Instr, taps: Sequence[int] = (), more_rows: int = 0, more_lanes: int = 0) -> Point:
-        shape, lanes = self.job.shape, self.lanes + self.spare + more_lanes
-        is_whole = self.is_aligned or self.lanes == 1
-        mask = None if is_whole else self._within(self.place[-1], lanes, shape[-1] + more_lanes)
-        aligned, guard = self.lanes if self.is_aligned else 1, row < shape[self.axis] + more_rows
-        return Point(self.b, [*self._at(row), *taps], self.rank - 1, lanes, mask, None, aligned, guard)
-
-    def _line(self, row: Instr) -> Instr:
-        extents, lanes = list(self.window.attr[1]), self.lanes + self.spare
-        extents[self.tap] = shifts = 1
-        across = sliding_tap(self.window, self.rank, self.rank - 1)
-        if across is not None and self.lanes > 1:
-            shifts, extents[across] = extents[across], 1
-        values = [
-            self._element(self._point(row, taps, self.taps - 1, shifts - 1))
-            for taps in itertools.product(*map(range, extents))
-        ]
-        wide = _merged(self.reducer, values)
-        return _merged(self.reducer, [wide[shift : shift + lanes] for shift in range(shifts)])
-
-    def _element(self, point: Point) -> Instr:
-        (body,) = self.window.args
-        if body.op != "margin":
-            return point.vector(body)
-        inside, value = point._guarded(body)
-        value = self.b.value(value, lanes=point.lanes)
-        if self.reducer.op == "sum" and _keeps_zero(body.args[0], self.rank):
-            return value
-        return self.b.select(inside, value, self.reducer.identity())
-
-    def _result(self, row: Instr, lines: list[Instr]) -> Instr:
-        point = self._point(row)
-        point.values[self.window] = _merged(self.reducer, lines)
-        return point.vector(self.job.term)
-
-    def _store(self, row: Instr, result: Instr) -> None:
-        b, out, point = self.b, self.job.out, self._point(row)
-        if not self.spare:
-            point.store(out, result)
-            return
-        assert out.view is not None
-        start = point.position(out.view)
-        skipped = -start & self.spare
-        words = result[: self.lanes]
-        for shift in range(1, self.spare + 1):
-            words = b.select(skipped.eq(shift), result[shift : shift + self.lanes], words)
-        buffer = b.buffer_of(out.attr, out.dtype)
-        mask = self._within(self.place[-1] + skipped, self.lanes, self.job.shape[-1])
-        b.store(buffer, start + skipped, words.cast(buffer.dtype), mask, aligned=self.spare + 1)
-
-
-def reach_in_rows(window: Term, shape: Shape) -> tuple[int, int] | None:
-    """The taps before and after its centre, if it slides along the rows of flat tensors of that shape."""
+def reaches(window: Term, shape: Shape) -> list[Reach]:
+    """On the last axis, or on the last two. Empty for any other window."""
     (body,), extents, rank = window.args, window.attr[1], len(shape)
-    if len(extents) != 1 or sliding_tap(window, rank, rank - 1) is None or body.op != "margin":
-        return None
-    column = body.args[2].view
-    assert column is not None
-    is_centred = body.attr == shape[-1:] and column.strides == (*[0] * (rank - 1), 1, 1)
+    first = rank - len(extents)
+    if not 1 <= len(extents) <= 2 or body.op != "margin" or body.attr != shape[first:]:
+        return []
+    found = []
+    for tap, (extent, index) in enumerate(zip(extents, body.args[2:], strict=True)):
+        assert index.view is not None
+        before, moving = -index.view.offset, (first + tap, rank + tap)
+        if (
+            sliding_tap(window, rank, first + tap) != tap
+            or index.strides != tuple(int(axis in moving) for axis in range(rank + len(extents)))
+            or not (isinstance(before, int) and 0 <= before < extent)
+        ):
+            return []
+        found.append(Reach(before, extent - 1 - before))
     views = terms.views(body.args[0])
-    if not is_centred or not isinstance(column.offset, int) or not 0 <= -column.offset < extents[0]:
-        return None
-    if not all(is_flat(view._replace(strides=view.strides[:rank]), shape) for view in views):
-        return None
-    return -column.offset, extents[0] - 1 + column.offset
+    return found if all(is_flat(view._replace(strides=view.strides[:rank]), shape) for view in views) else []
 
 
 class SlidingPoint(WrappingPoint):
-    """Its window has a `reach_in_rows`. Whole vectors are read, and cut where a row starts.
+    """No row is shorter than the lanes and their halo, and the halo after them lies inside the tensor."""
 
-    No row is shorter than the lanes and their `halo`, and the halo after them lies inside the tensor.
-    """
+    def __init__(self, b: Emitter, shape: Shape, first: Instr, lanes: int, window: Term) -> None:
+        super().__init__(b, shape, first, lanes)
+        self._window, self._reaches = window, reaches(window, shape)
+        self._reducer = Reducer(b, window.attr[0], window.dtype)
+        self.values[window] = self._along_rows()
 
-    @staticmethod
-    def halo(reach: tuple[int, int]) -> int:
-        return budget.power_below(2 * max(*reach, 2) - 1)
+    def _at_centre(self, leaf: Term) -> Term:
+        if leaf.view is None:
+            return leaf
+        steps = zip(self._reaches, leaf.strides[len(self._shape) :], strict=True)
+        offset = leaf.view.offset + sum(reach.before * step for reach, step in steps)
+        return replace(leaf, view=Strided((), leaf.strides[-1:], offset))
 
-    def _evaluate_window(self, term: Term) -> Instr:
-        b, lanes, reach = self.b, self.lanes, reach_in_rows(term, self._shape)
-        assert reach is not None
-        (before, after), halo = reach, self.halo(reach)
-        reducer = Reducer(b, term.attr[0], term.dtype)
+    def _merged_unless(self, is_outside: Instr, own: Instr, other: Instr) -> Instr:
+        return self.b.select(is_outside, own, self._reducer.merge((own,), (other,))[0])
 
-        def flat(leaf: Term) -> Term:
-            if leaf.view is None:
-                return leaf
-            step = leaf.strides[-1]
-            return replace(leaf, view=Strided((), (step,), leaf.view.offset + before * step))
-
-        body = terms.rewritten(term.args[0].args[0], flat) or term
+    def _along_rows(self) -> Instr:
+        """Whole vectors are read, and cut where a row starts."""
+        b, lanes, (before, after), halo = self.b, self.lanes, self._reaches[-1], self._reaches[-1].halo
+        body = terms.rewritten(self._window.args[0].args[0], self._at_centre) or self._window
 
         def part(start: int, count: int, guard: Instr | None = None) -> Instr:
             return Point(b, [self._first + start], 0, count, None, None, min(count, lanes), guard).vector(
                 body
             )
 
-        # Only near the tensor's start is the halo before the lanes cut short.
         pieces = range(-halo, 0, min(halo, lanes))
         left = [part(start, pieces.step, self._first + start >= 0) for start in pieces]
         line = b.join([*left, part(0, lanes), part(lanes, halo)])
-        values = [line[lane] for lane in range(line.lanes)]
         column = b.value(self.coordinates[-1])
         rest = b.value(self._shape[-1]) - column
         starts = [column.eq(-at) if at <= 0 else rest.eq(at) for at in range(-halo, lanes + halo)]
@@ -205,8 +92,27 @@ class SlidingPoint(WrappingPoint):
             """`own`, with so many neighbours of the lane as far as its row goes."""
             if count == 0:
                 return own
-            further = side(lane + direction, direction, count - 1, values[lane + direction])
-            return b.select(starts[lane + (direction > 0)], own, reducer.merge((own,), (further,))[0])
+            further = side(lane + direction, direction, count - 1, line[lane + direction])
+            return self._merged_unless(starts[lane + (direction > 0)], own, further)
 
         centres = range(halo, halo + lanes)
-        return b.join([side(lane, 1, after, side(lane, -1, before, values[lane])) for lane in centres])
+        return b.join([side(lane, 1, after, side(lane, -1, before, line[lane])) for lane in centres])
+
+    def add_other_rows(self, has_neighbours: Instr) -> None:
+        """For a window on two axes. All work-items come here, each with the vector after the one before's."""
+        b, lanes, pitch = self.b, self.lanes, self.b.kernel.group_size
+        (before, after), (height, width) = self._reaches[0], self._shape[-2:]
+        own, item = self.values[self._window], b.id("item")
+        lines = b.array(own.dtype if own.dtype.size >= 4 else dt.int32, lanes * pitch, "shared")
+        for lane in range(lanes):
+            b.store(lines, item + lane * pitch, own[lane].cast(lines.dtype))
+        b.barrier()
+        back = sizes.ceil_div(before * width, lanes)
+        reader = b.select(has_neighbours, item, back)
+        rows = b.select(self._wrapped, self._next_row[-2], self.coordinates[-2])
+        for step in (*range(-before, 0), *range(1, after + 1)):
+            shifts = (back * lanes + step * width + lane for lane in range(lanes))
+            places = (shift % lanes * pitch + shift // lanes - back for shift in shifts)
+            other = b.join([b.load(lines, reader + place) for place in places]).cast(own.dtype)
+            own = self._merged_unless(rows < -step if step < 0 else rows >= height - step, own, other)
+        self.values[self._window] = own

@@ -1,0 +1,144 @@
+"""Windows that move by one tap along an outer axis, so that a run of results shares what it reads."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+from kernlet.core import dtypes as dt
+from kernlet.core import sizes
+from kernlet.core.sizes import Size
+from kernlet.ir.nodes import Instr
+from kernlet.kernels import terms
+from kernlet.kernels.emitter import Emitter, Point
+from kernlet.kernels.reducers import Reducer
+from kernlet.kernels.terms import Job, Term
+
+_MOST_TAPS = 9  # on one axis, and on all the others together
+_LONGEST_RUN = 8
+_RUN_ELEMENTS = 32
+_MOST_CODE = 2048  # in units of `terms.cost`
+
+
+def sliding_tap(window: Term, rank: int, axis: int) -> int | None:
+    """The axis of the window on which a step is the same as one along `axis`."""
+    function, extents = window.attr
+    views = terms.views(window)
+    for tap, extent in enumerate(extents):
+        slides = all(view.strides[rank + tap] == view.strides[axis] for view in views)
+        is_small = max(extent, math.prod(extents) // extent) <= _MOST_TAPS
+        if slides and is_small and not function.startswith("arg"):
+            return tap
+    return None
+
+
+def _merged(reducer: Reducer, values: Sequence[Instr]) -> Instr:
+    def merge(total: Instr, value: Instr) -> Instr:
+        if reducer.op == "sum" and value.op == "mul":
+            return reducer.b.fma(value.args[0], value.args[1], total)
+        return reducer.merge((total,), (value,))[0]
+
+    return functools.reduce(merge, values)
+
+
+def _keeps_zero(body: Term, rank: int) -> bool:
+    """Whether it is 0 in the lanes whose loads are switched off."""
+    return all(
+        (term.is_plain_load and term.strides[rank - 1] != 0)
+        or (term.op == "apply" and term.attr in ("cast", "multiply"))
+        for term in terms.walk(body)
+    )
+
+
+class Runs:
+    """A work-item computes a vector of the last axis at a few places along `axis`, which share their lines.
+
+    A line is the window's reduction over its other taps. Narrow results are stored in whole words: where rows
+    start anywhere in one, a work-item computes spare lanes and picks among them.
+    """
+
+    def __init__(self, b: Emitter, job: Job, window: Term, axis: int, lanes: int, is_aligned: bool) -> None:
+        self.b, self.job, self.window, self.axis, self.lanes = b, job, window, axis, lanes
+        self.rank = len(job.shape)
+        self.is_aligned = is_aligned
+        self.spare = 0 if is_aligned or job.out.strides[-1] != 1 else min(lanes, 4 // job.out.dtype.size) - 1
+        self.spare = max(self.spare, 0)
+        self.tap = sliding_tap(window, self.rank, axis) or 0
+        self.taps: int = window.attr[1][self.tap]
+        self.reducer = Reducer(b, window.attr[0], window.dtype)
+
+    def emit(self, group_size: int) -> None:
+        b, job, axis, taps = self.b, self.job, self.axis, self.taps
+        costly = terms.cost(job.term) - terms.cost(self.window) + taps * terms.cost(self.window.args[0])
+        longest = _LONGEST_RUN if len(self.window.attr[1]) == 1 else _LONGEST_RUN // 2
+        rows = max(min(_RUN_ELEMENTS // self.lanes, longest, _MOST_CODE // (costly * self.lanes)), 1)
+        extents = list(job.shape)
+        extents[axis] = sizes.ceil_div(extents[axis], rows)
+        extents[-1] = sizes.ceil_div(extents[-1] + self.spare, self.lanes)
+        with b.work_items(sizes.product(extents), group_size) as item:
+            self.place = b.unravel(item, extents)
+            self.place[-1] = self.place[-1] * self.lanes - self.spare
+            top = self.place[axis] * rows
+            lines = [self._line(top + row) for row in range(rows + taps - 1)]
+            results = [self._result(top + row, lines[row : row + taps]) for row in range(rows)]
+            for row, result in enumerate(results):
+                with b.when(top + row < job.shape[axis]):
+                    self._store(top + row, result)
+
+    def _at(self, row: Instr) -> list[Instr]:
+        return [row if axis == self.axis else at for axis, at in enumerate(self.place)]
+
+    def _within(self, first: Instr, lanes: int, limit: Size) -> Instr:
+        return (first + self.b.iota(lanes)).cast(dt.uint32) < self.b.value(limit, dt.uint32)
+
+    def _point(self, row: Instr, taps: Sequence[int] = (), more_rows: int = 0, more_lanes: int = 0) -> Point:
+        shape, lanes = self.job.shape, self.lanes + self.spare + more_lanes
+        is_whole = self.is_aligned or self.lanes == 1
+        mask = None if is_whole else self._within(self.place[-1], lanes, shape[-1] + more_lanes)
+        aligned, guard = self.lanes if self.is_aligned else 1, row < shape[self.axis] + more_rows
+        return Point(self.b, [*self._at(row), *taps], self.rank - 1, lanes, mask, None, aligned, guard)
+
+    def _line(self, row: Instr) -> Instr:
+        extents, lanes = list(self.window.attr[1]), self.lanes + self.spare
+        extents[self.tap] = shifts = 1
+        across = sliding_tap(self.window, self.rank, self.rank - 1)
+        if across is not None and self.lanes > 1:
+            shifts, extents[across] = extents[across], 1
+        values = [
+            self._element(self._point(row, taps, self.taps - 1, shifts - 1))
+            for taps in itertools.product(*map(range, extents))
+        ]
+        wide = _merged(self.reducer, values)
+        return _merged(self.reducer, [wide[shift : shift + lanes] for shift in range(shifts)])
+
+    def _element(self, point: Point) -> Instr:
+        (body,) = self.window.args
+        if body.op != "margin":
+            return point.vector(body)
+        inside, value = point._guarded(body)
+        value = self.b.value(value, lanes=point.lanes)
+        if self.reducer.op == "sum" and _keeps_zero(body.args[0], self.rank):
+            return value
+        return self.b.select(inside, value, self.reducer.identity())
+
+    def _result(self, row: Instr, lines: list[Instr]) -> Instr:
+        point = self._point(row)
+        point.values[self.window] = _merged(self.reducer, lines)
+        return point.vector(self.job.term)
+
+    def _store(self, row: Instr, result: Instr) -> None:
+        b, out, point = self.b, self.job.out, self._point(row)
+        if not self.spare:
+            point.store(out, result)
+            return
+        assert out.view is not None
+        start = point.position(out.view)
+        skipped = -start & self.spare
+        words = result[: self.lanes]
+        for shift in range(1, self.spare + 1):
+            words = b.select(skipped.eq(shift), result[shift : shift + self.lanes], words)
+        buffer = b.buffer_of(out.attr, out.dtype)
+        mask = self._within(self.place[-1] + skipped, self.lanes, self.job.shape[-1])
+        b.store(buffer, start + skipped, words.cast(buffer.dtype), mask, aligned=self.spare + 1)
