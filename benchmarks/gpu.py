@@ -39,13 +39,17 @@ print(time.perf_counter() - start)
 
 
 def seconds(call, device, queued=QUEUED, rounds=7):
-    """The median time of a call, with several queued so that the device never waits for the host."""
+    """The median time of a call, with several queued so that the device never waits for the host.
+
+    A call that gives arrays has waited already, and needs no device.
+    """
     samples = []
     for _ in range(rounds + 1):
         start = time.perf_counter()
         for _ in range(queued):
             call()
-        device.synchronize()
+        if device:
+            device.synchronize()
         samples.append((time.perf_counter() - start) / queued)
     return statistics.median(samples[1:])
 
@@ -182,7 +186,7 @@ def floor(model, arrays, rate):
     call = functools.partial(trip, *arrays)
     warm(call, model.device)
     operations = sum(count for _, count, _ in model.bind(arrays).steps)
-    return seconds(call, model.device, queued=1, rounds=200) + operations / rate
+    return seconds(call, None, queued=1, rounds=200) + operations / rate
 
 
 def second_start(path, spec):
@@ -196,8 +200,10 @@ def time_model(path, options, rate):
     arrays = list(random_inputs(model.inputs).values())
     call = functools.partial(model, *arrays)
     warm(call, model.device)
-    taken, launches = seconds(call, model.device, queued=1, rounds=200), len(model.bind(arrays).steps)
+    taken, launches = seconds(call, None, queued=1, rounds=200), len(model.bind(arrays).steps)
     line = f"{Path(path).name:36} {taken * 1e6:8.1f} us from host to host, {launches} launches"
+    on_tensors = functools.partial(model, *(kl.tensor(x, model.device) for x in arrays))
+    line += f", {seconds(on_tensors, model.device, queued=1, rounds=200) * 1e6:.0f} us on Tensors"
     if rate:
         line += f", floor {floor(model, arrays, rate) * 1e6:.0f} us"
     if peer() and (replay := peer().replayed(Path(path).stem, arrays)):

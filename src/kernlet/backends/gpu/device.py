@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
-from kernlet.backends.device import Device, Launch, Region, Runner, Schedule
+from kernlet.backends.device import ArraySpec, Device, Launch, Region, Runner, Schedule
 from kernlet.backends.faults import QueuedFaults, WatchedOnGpu
 from kernlet.backends.gpu import watchdog
 from kernlet.backends.gpu.limits import Limits
@@ -24,6 +25,7 @@ from kernlet.core.errors import DeviceError, UnsupportedError
 WIDEST_ACCESS = 16  # bytes
 STAGING_BYTES = 8 << 20  # larger arrays travel on their own, where one copy less matters more than one call
 INDEX_LIMIT = 2**31 - 1  # kernels index in int32
+_RECEIVED_APART_FROM = 1 << 20  # bytes; a driver then copies one part to the array while the next travels
 _SHARED_FROM = 128 << 10  # bytes; a smaller array is copied sooner than a driver wraps it
 
 
@@ -97,6 +99,10 @@ def launch_numbers(launch: Launch, regions: Sequence[Region]) -> list[int]:
 
 def _bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
+
+
+def _whole_lines(nbytes: int) -> int:
+    return -(-nbytes // 256) * 256
 
 
 def padded(nbytes: int) -> int:
@@ -211,6 +217,11 @@ class GpuDevice(Device):
             lists = [self._launch_list(module, batch) for batch in batches]
             return _Run(self, _Batches(lists, self._flush) if lists[1:] else lists[0], constants, schedule)
 
+    def _wait_for_inputs(self) -> None:
+        if self._in_flight:
+            self._finish()
+            self._in_flight, self._in_flight_bytes = [], 0
+
     def _claim(self, memory: Memory) -> Memory:
         """Queues of one context share memory, but nothing orders their work."""
         if memory.user is not self:
@@ -240,12 +251,61 @@ class _Run:
         self._bound: set[tuple[int, int, int]] = set()  # slot, serial and offset
 
     def __call__(self, operands: tuple[Any, ...]) -> None:
+        self._with_arena(self._run, operands)
+
+    def shortcut(self, inputs: list[ArraySpec], outputs: list[ArraySpec], in_place: Any) -> Any:
+        """For arrays that all travel through the staging memory, where their places are worked out once."""
+        device, specs = self._device, [*inputs, *outputs]
+        lengths = [math.prod(shape) * dtype.itemsize for shape, dtype in specs]
+        *starts, end = itertools.accumulate(map(_whole_lines, lengths), initial=0)
+        fits = end <= min(STAGING_BYTES, device.limits.allocation_bytes)
+        if device.shares_host_memory or not (fits and inputs and outputs and all(lengths)):
+            return None
+        middle = starts[len(inputs)]
+
+        @cache
+        def places() -> tuple[Any, ...]:
+            host, staging = device._staging
+            views = [np.ndarray(*spec, host, start) for spec, start in zip(specs, starts, strict=True)]
+            return (
+                staging,
+                [Region(staging, start) for start in starts],
+                views,
+                host[:middle],
+                host[middle:end],
+            )
+
+        def run(arena: Region, arrays: tuple[np.ndarray, ...]) -> Any:
+            staging, regions, views, sent, received = places()
+            self._bind([self._constants, arena, *regions])
+            device._wait_for_inputs()
+            for view, array in zip(views, arrays, strict=False):
+                view[...] = array
+            device._send(staging, 0, sent, wait=False)
+            self._launches.enqueue()
+            if received.size < _RECEIVED_APART_FROM * len(outputs):
+                device._receive(staging, middle, received)
+                results = [view.copy() for view in views[len(inputs) :]]
+            else:
+                results = [np.empty(*spec) for spec in outputs]
+                for result, start in zip(results, starts[len(inputs) :], strict=True):
+                    device._receive(staging, start, _bytes(result))
+            device.faults.check()
+            return results[0] if len(results) == 1 else tuple(results)
+
+        def call(*arrays: Any) -> Any:
+            given = [(x.shape, x.dtype) for x in arrays if type(x) is np.ndarray]
+            return self._with_arena(run, arrays) if given == inputs and len(arrays) == len(given) else None
+
+        return call
+
+    def _with_arena(self, run: Callable[[Region, Any], Any], operands: tuple[Any, ...]) -> Any:
         device = self._device
         with device.lock:
             # The arena goes back while kernels still use it: only this queue's later work can borrow it.
             arena = device.pool.borrow(self._arena_bytes) if self._arena_bytes else None
             try:
-                self._run(Region(arena.memory) if arena else self._constants, operands)
+                result = run(Region(arena.memory) if arena else self._constants, operands)
             except BaseException:
                 device._spares.clear()
                 with contextlib.suppress(DeviceError):
@@ -253,6 +313,7 @@ class _Run:
                 raise  # without the arena: a driver may allocate on first use, and would fail on it again
             if arena:
                 device.pool.give_back(arena)
+            return result
 
     def _run(self, arena: Region, operands: tuple[Any, ...]) -> None:
         device = self._device
@@ -272,7 +333,7 @@ class _Run:
             elif end + operand.nbytes <= staging.nbytes:
                 regions.append(Region(staging, end))
                 staged[is_output].append((end, _bytes(operand)))
-                end += -(-operand.nbytes // 256) * 256  # whole cache lines
+                end += _whole_lines(operand.nbytes)
                 continue
             else:
                 memory = device.allocate(operand.nbytes) if is_output else device.upload(operand)
@@ -282,9 +343,8 @@ class _Run:
 
         self._bind(regions)
         inputs, outputs = ([(at, data) for at, data in arrays if data.size] for arrays in staged)
-        if device._in_flight and (outputs or device._in_flight_bytes + end > STAGING_BYTES):
-            device._finish()
-            device._in_flight, device._in_flight_bytes = [], 0
+        if outputs or device._in_flight_bytes + end > STAGING_BYTES:
+            device._wait_for_inputs()
         if inputs:
             if not outputs:  # the call may return before they have travelled
                 host = np.empty(end, np.uint8)
