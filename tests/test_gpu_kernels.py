@@ -1,6 +1,7 @@
 """The GPU loop nests at the shapes and limits where they change their ways."""
 
 import dataclasses
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from conftest import GPUS, limited_device
 from harness import Case, check, each, floats, integers
 
 import kernlet as kl
+from kernlet.kernels.gpu import tiles
+from kernlet.kernels.gpu.tiles import Tile
 
 
 def exact(function):
@@ -124,6 +127,18 @@ def normalization(over, layout):
     )
 
 
+def sliding(label, function, x, **tolerance):
+    return Case(f"sliding-{label}", function, [x], function, **tolerance)
+
+
+def ties(*shape):
+    """Halves among which the best comes often, with both zeros and a few NaNs of either sign."""
+    x = np.float16([-np.inf, -2, -0.0, 0.0, 6e-8, np.inf])[integers(*shape, low=0, high=5)]
+    x[0], x[1] = np.minimum(x[0], 0), np.maximum(x[1], 0)
+    x.flat[-9::-4001], x.flat[-5::-3001] = np.nan, -np.nan
+    return x
+
+
 SHAPES = [(3, 5, 37), (2, 70, 3), (2, 3, 20011), (9001, 2, 17), (2, 5003, 33)]
 CASES = [
     *(Case(f"rows-{t}", kl.subtract, rows(t)[0], np.subtract, again=rows(t)[1:]) for t in ("uint8", "int32")),
@@ -154,6 +169,15 @@ CASES = [
         for axis in (1, 2)
     ),
     *(normalization(over, layout) for over in ("channels", "plane") for layout in ("NCHW", "NHWC")),
+    *(
+        sliding(
+            over, partial(kl.lrn, size=4, alpha=1.0, over=over), floats(9, 11, 45, 37).astype("f2"), rtol=2e-3
+        )
+        for over in ("channels", "width", "plane")
+    ),
+    sliding("bytes", lambda x: kl.max_pool2d(x, 3, stride=1, padding=1), octets(5, 30, 41, 43)),
+    sliding("unpadded", lambda x: kl.max_pool2d(x, 3, stride=1), octets(5, 30, 41, 43)),
+    *(reduction(name, axis, ties, SHAPES) for name, axis in (("argmax", 1), ("argmin", 2))),
     product(floats, (17, 33, 19), (1, 1000, 5), (130, 7, 70), atol=1e-4),
     product(floats, (260, 72, 136), atol=1e-4),
     product(floats, (1, 512, 10), atol=1e-4),
@@ -203,6 +227,25 @@ def card(request):
 )
 def test_kernels_of_large_cards(case, card):
     check(case, card)
+
+
+@pytest.mark.parametrize("tile", [Tile(8, 4, 16, 8, 1, 4), Tile(8, 2, 16, 16, 1, 2), Tile(4, 1, 8, 4, 4, 4)])
+def test_tiles_that_transpose(tile, card, monkeypatch):
+    if tile.shared_words * 4 > card.target.shared_bytes:
+        tile = tile._replace(staged_steps=2)
+    monkeypatch.setattr(tiles, "ranked", lambda *_: [tile])
+    check(product(floats, (131, 77, 45), (5, 0, 9), (260, 128, 132), atol=1e-4), card)
+
+
+@pytest.mark.parametrize("length", [5, 300_000])
+def test_repeated_calls_on_arrays_keep_their_results(length, gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "shares_host_memory", False, raising=False)
+    program = kl.configure(lambda x: (x + 1, x * 2), kl.TensorInfo((length,)), device=gpu)
+    inputs = [floats(2 * length, seed=seed)[::2] for seed in range(4)]
+    for x, results in zip(inputs, [program(x) for x in inputs], strict=True):
+        np.testing.assert_array_equal(results, (x + 1, x * 2))
+    with pytest.raises(kl.ValidationError, match="float64"):
+        program(np.zeros(length))
 
 
 def test_a_block_is_one_launch(card):

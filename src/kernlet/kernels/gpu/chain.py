@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from kernlet.core import sizes
@@ -25,7 +26,7 @@ from kernlet.kernels.terms import Contraction, Job, Term
 _GROUP_SIZES = (256, 512, 1024)
 _ROWS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96)
 _MOST_PIXELS = 8  # of a work-item
-_TRIPS_AHEAD = 2  # whose weights are loaded while the layer before still runs
+_TRIPS_AHEAD = 4  # whose weights are loaded together, the first while the layer before still runs
 _MOST_CYCLES = 10500  # twice that after a depthwise layer, which separate kernels would compute repeatedly
 _WARP = 32
 
@@ -141,7 +142,8 @@ def _cycles(problem: _Problem, group_size: int, tiles: Sequence[Tile], target: T
     issuing += 0.21 * rows * problem.vectors * problem.loads + 3.75 * group_size
     waiting += (400 + 29 * problem.loads) * -(-rows * problem.vectors // group_size)
     weights = sum(layer.steps * layer.step_bytes * layer.vectors * CHANNELS for layer in problem.layers)
-    rounds = -(-groups * min(group_size, 512) // 512)
+    words = rows * max(layer.row_words for layer in problem.layers) + max(tile.shared_words for tile in tiles)
+    rounds = -(-groups // max(min(512 // group_size, target.unit_shared_bytes // (4 * words)), 1))
     return math.hypot(groups * issuing, rounds * waiting, weights * max(groups / 150, load / 46))
 
 
@@ -197,7 +199,8 @@ class _Stage(dense.Nest):
         return [self._weights(first + word, self.across, None) for word in range(product.step_words)]
 
     def load_ahead(self) -> None:
-        self._ahead = [self._step_weights(trip) for trip in range(min(self._trips, _TRIPS_AHEAD))]
+        most = _TRIPS_AHEAD * min(self.b.kernel.group_size, 512) // self.b.kernel.group_size
+        self._ahead = [self._step_weights(trip) for trip in range(min(self._trips, most))]
 
     def load_inputs(self) -> None:
         b, spec, rows, group_size = self.b, self.product.spec, self.tile.rows, self.b.kernel.group_size
@@ -227,24 +230,30 @@ class _Stage(dense.Nest):
         b, tile, product = self.b, self.tile, self.product
         lanes = product.step_words
 
-        def add(trip: Operand, weights: list[Instr]) -> None:
-            def inputs(row: Instr) -> Instr:
-                at = row * self._row_words + self._step(trip) * lanes
-                return b.load(self._inputs, at, lanes, aligned=lanes & -lanes)
+        def add_trip(trip: Operand, weights: list[Instr]) -> None:
+            starts = (
+                self._row(pixel) * self._row_words + self._step(trip) * lanes for pixel in range(tile.pixels)
+            )
+            rows = [b.load(self._inputs, start, lanes, aligned=lanes & -lanes) for start in starts]
+            self._add_step(rows, lambda word, _: weights[word])
 
-            self._add_step(inputs, lambda word, _: weights[word])
+        def add(first: Instr | int, trips: list[list[Instr]]) -> None:
+            for later, weights in enumerate(trips):
+                trip = first + later
+                is_short = isinstance(trip, int) and trip == whole
+                with b.when(self._step(trip) < product.steps) if is_short else nullcontext():
+                    add_trip(trip, weights)
 
         b.barrier()
-        whole = sizes.guess(product.steps) // tile.team_size
+        whole, ahead = sizes.guess(product.steps) // tile.team_size, len(self._ahead)
+        batches = max(whole - ahead, 0) // ahead
         with b.when(self.member < tile.team_size):
-            for trip, weights in enumerate(self._ahead[:whole]):
-                add(trip, weights)
-            with b.loop(len(self._ahead), whole) as number:
-                add(number, self._step_weights(number))
-            if whole < self._trips:
-                weights = self._ahead[whole] if whole < len(self._ahead) else self._step_weights(whole)
-                with b.when(self._step(whole) < product.steps):
-                    add(whole, weights)
+            add(0, self._ahead)
+            if batches:
+                with b.loop(ahead, ahead * (batches + 1), ahead) as first:
+                    add(first, [self._step_weights(first + trip) for trip in range(ahead)])
+            rest = range(ahead * (batches + 1), self._trips)
+            add(rest.start, [self._step_weights(trip) for trip in rest])
         if self.following:
             self.following.load_ahead()
             if tile.team_size == 1:  # else merging has one, between reading the inputs and writing the next

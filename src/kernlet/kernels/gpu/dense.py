@@ -158,16 +158,17 @@ class Nest:
         # Every member makes the same number of trips, which lets the driver unroll them.
         with b.loop(0, sizes.ceil_div(steps, tile.team_size)) as trip:
             step = trip * tile.team_size + self.member
-            live = None if sizes.divides(tile.team_size, steps) else step < steps
-            self._add_step(
-                lambda row: self._input(row, step, live),
-                lambda word, column: self._weights(step * self.product.step_words + word, column, live),
-            )
+            self._add_direct(step, None if sizes.divides(tile.team_size, steps) else step < steps)
 
-    def _add_step(self, inputs: Callable[[Instr], Instr], weights: Callable[[int, Instr], Instr]) -> None:
+    def _add_direct(self, step: Instr, live: Instr | None) -> None:
+        self._add_step(
+            [self._input(self._row(pixel), step, live) for pixel in range(self.tile.pixels)],
+            lambda word, column: self._weights(step * self.product.step_words + word, column, live),
+        )
+
+    def _add_step(self, rows: Sequence[Instr], weights: Callable[[int, Instr], Instr]) -> None:
         """Pixels take the channels back and forth, so that each product keeps a factor of the one before."""
         b, words = self.b, self.product.words
-        rows = [inputs(self._row(pixel)) for pixel in range(self.tile.pixels)]
         sums = [_lanes(total.get() for total in totals) for totals in self.totals]
         for word in range(self.product.step_words):
             factors = _lanes(weights(word, self._column(column)) for column in range(self.tile.vectors))

@@ -67,6 +67,10 @@ def _most_in_int32(reduction: Reduction) -> int:
     )
 
 
+def _has_keys(fold: Term) -> bool:
+    return fold.attr.startswith("arg") and narrow.ranked(fold.args[0]) is not None
+
+
 def _vector_extent(reduction: Reduction) -> Size:
     """The length of the input's innermost axis."""
     return (reduction.reduced if reduction.along_reduced else reduction.kept)[-1]
@@ -100,7 +104,13 @@ def _split(reduction: Reduction, target: Target, widest: int, lanes: Size, may_s
     results, steps = sizes.maximum(sizes.product(kept), 1), sizes.product(reduced)
     state_bytes = sum(max(f.args[0].dtype.size, 4) + 4 * f.attr.startswith("arg") for f in reduction.folds)
     fitting = target.shared_bytes // (state_bytes * (1 if reduction.along_reduced else widest))
-    group_size = budget.power_below(min(_GROUP_SIZE, target.max_group_size, fitting))
+    # NVIDIA's compiler saves registers for larger groups, by waiting for one vector before it loads the next.
+    largest = (
+        _NEIGHBOURS
+        if reduction.along_reduced and may_share and _has_keys(reduction.folds[0])
+        else _GROUP_SIZE
+    )
+    group_size = budget.power_below(min(largest, target.max_group_size, fitting))
     passes = (len(reduction.folds) + reduction.spreads) * (1 + budget.window_steps(reduction.job.term))
     fewest = sizes.ceil_div(steps, max(target.max_loop_steps // (2 * passes), 1))  # work-items for a result
     wanted = sizes.ceil_div(budget.busy_items(target), results)
@@ -238,7 +248,8 @@ class _Nest:
         b, team, body = self.b, self.team, self._body(fold)
         reducer = Reducer(b, fold.attr, body.dtype)
         own_steps = sizes.ceil_div(self.steps, team.size)
-        unroll = min(_LOADS_AT_ONCE, max(budget.copies(b.target, fold) // self.lanes, 1))
+        at_once = _LOADS_AT_ONCE * (2 if reducer.finds_position and not self.reduction.along_reduced else 1)
+        unroll = min(at_once, max(budget.copies(b.target, fold) // self.lanes, 1))
         unroll = min(unroll, max(own_steps, 1)) if isinstance(own_steps, int) else unroll
         trips = sizes.ceil_div(own_steps, unroll)
         if reducer.finds_position and self.split.is_brief and (numbers := narrow.ranked(body)):
@@ -249,7 +260,8 @@ class _Nest:
         return value.cast(fold.args[0].dtype), *position
 
     def _step(self, turn: Instr) -> Instr:
-        return self.start + self.team.member + turn * self.team.size
+        """Past its share, a work-item meets the last vector again."""
+        return self.b.min(self.start + self.team.member + turn * self.team.size, self.stop - 1)
 
     def _by_states(self, reducer: Reducer, body: Term, trips: Size, unroll: int) -> State:
         b, along = self.b, self.reduction.along_reduced
@@ -257,7 +269,8 @@ class _Nest:
 
         def over(first: Operand, last: Operand, is_exact: bool) -> State:
             def elements(trip: Instr) -> State:
-                steps = [self._step(trip * unroll + ahead) for ahead in range(unroll)]
+                step = self.start + self.team.member + trip * span
+                steps = [step + self.team.size * ahead for ahead in range(unroll)]
                 states = [
                     self._element(reducer, body, at, None if is_exact else at < self.stop) for at in steps
                 ]
@@ -286,14 +299,14 @@ class _Nest:
         with b.loop(0, trips * unroll, unroll) as first:
             found = []
             for ahead in range(unroll):
-                point = self._at(b.unravel(b.min(self._step(first + ahead), self.stop - 1), self.reduced))
+                point = self._at(b.unravel(self._step(first + ahead), self.reduced))
                 order = b.iota(width) + ahead * width
                 keys = narrow.keys(point.vector(numbers), numbers.dtype, reducer.op, order)
                 found += [keys[lane] for lane in range(width)] if width > 1 else [keys]
             best.set(b.max(best.get(), reduce(intrinsics.larger, found) - first * width))
         value, order = narrow.from_keys(best.get(), reducer.dtype, reducer.op)
         turns = [order[lane] // width for lane in range(order.lanes)]
-        firsts = b.join([self._position(b.min(self._step(turn), self.stop - 1)) for turn in turns])
+        firsts = b.join([self._position(self._step(turn)) for turn in turns])
         return value, firsts + (order & width - 1)
 
     def _write(self, point: Point, fresh: Instr | None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,10 +12,11 @@ from kernlet.ir.target import Target
 from kernlet.kernels.gpu import budget
 from kernlet.kernels.gpu.operands import CHANNELS
 
-_SHAPES = ((1, 1), (2, 1), (4, 1), (2, 2), (4, 2), (8, 1), (8, 2))  # of a work-item's results
+_SHAPES = ((1, 1), (2, 1), (4, 1), (2, 2), (4, 2), (8, 1), (8, 2), (8, 4))  # of a work-item's results
 _POWERS = tuple(1 << n for n in range(9))
 _REGISTERS = 65536  # of a compute unit
 _MOST_SUMS = 4096  # vectors in a group
+_MOST_SHALLOW_SUMS = 16  # vectors of a work-item: more gain only from the deepest slabs
 _WARP = 32
 
 
@@ -63,6 +65,12 @@ class Tile(NamedTuple):
         return (self.rows + 1 + CHANNELS * self.columns) * self.slab
 
     @property
+    def transposes(self) -> bool:
+        """Whether there are enough pixels for work-items to bring them to shared memory in fours."""
+        fours = self.rows * self.slab // CHANNELS
+        return self.pixels % CHANNELS == 0 and fours * (2 if self.team_size == 1 else 1) >= self.group_size
+
+    @property
     def sides(self) -> int:
         """Slabs in shared memory. A second saves a barrier, but teams gain more from larger ones."""
         return 2 if self.team_size == 1 else 1
@@ -92,7 +100,7 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
             continue
         if pixels >= 2 * problem.pixels or vectors * across >= 2 * problem.vectors:
             continue
-        for staged_steps in stagings:
+        for staged_steps in stagings if pixels * vectors <= _MOST_SHALLOW_SUMS else stagings[3:]:
             tile = Tile(pixels, vectors, size // team // across, across, team, staged_steps)
             if tile.shared_words * problem.word_bytes <= target.shared_bytes and _copies_evenly(tile):
                 yield tile
@@ -122,24 +130,31 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     inputs, weights, from_shared = float(tile.pixels), float(tile.vectors * step_words), 0.0
     if tile.staged_steps:
         inputs, weights, from_shared = inputs / tile.across, weights / tile.down, inputs + weights
-    registers = _registers(parts) + 4 * (inputs + weights) * at_once * tile.sides
-    loads = inputs * max(2 * source_taps, 1) + weights
-    per_step = parts * CHANNELS * step_words + 5.3 * from_shared + 11 * loads + 18 * inputs * has_taps
-    finishing = 105 * -(-parts // tile.team_size) + 6 * parts * (tile.team_size > 1) + 23
-    instructions = trips * per_step + finishing
+    registers = min(_registers(parts) + 4 * (inputs + weights) * at_once * tile.sides, 255)
+    loads = inputs * max(4 * source_taps, 1) + weights
+    products = parts * CHANNELS * step_words * (0.88 if tile.transposes else 1)
+    per_step = products + 8 * from_shared + 22 * loads + 14 * inputs * has_taps
+    finishing = 162 * -(-parts // tile.team_size) + 50 * parts * (tile.team_size > 1) + 16
+    instructions = trips * per_step + 60 * waits * (tile.staged_steps > 0 and tile.sides == 2) + finishing
 
     # Short runs of memory waste most of the lines that they touch.
     input_run, weights_run = tile.team_size * at_once, tile.columns if tile.staged_steps else tile.across
-    lines = tile.rows * (1 + 6 / min(input_run, 8)) * max(source_taps // 3, 1)
-    lines += tile.columns * CHANNELS * (1 + 7.2 / min(weights_run, 8))
+    lines = tile.rows * (1 + 11 / min(input_run, 8)) * max(source_taps // 3, 1)
+    lines += tile.columns * CHANNELS * (1 + 11 / min(weights_run, 8))
     by_shared = target.unit_shared_bytes // max(tile.shared_words * word_bytes, 1)
     resident = max(min(_REGISTERS // (registers * tile.group_size), by_shared), 1)
     rounds = -(-groups // resident)
-    stalls = 1.2 if resident == 1 < groups else 1  # nothing fills the waits of a group that is alone
+    # Few warps leave one another's waits unfilled, as do a group that is alone and a short last round.
+    stalls = (
+        1
+        + 1.9 * _WARP / (min(resident, groups) * tile.group_size)
+        + 0.13 * (resident == tile.sides == 1 < groups)
+    )
+    stalls += 0.25 * (rounds * resident / groups - 1) * (rounds > 1)
     needs = (
         warps * instructions * stalls / 4,
-        warps * trips * (0.45 * from_shared + 8.7 * loads),
-        groups * lines * steps * step_words * word_bytes / 67,
-        rounds * (0.85 * instructions + 625 * waits + 18 * tile.team_size + 330),
+        warps * trips * (0.46 * from_shared + 4.9 * loads),
+        groups * lines * steps * step_words * word_bytes / 66,
+        rounds * (0.7 * instructions + 581 * waits + 17 * math.sqrt(tile.team_size) + 282),
     )
-    return sum(need**3 for need in needs) ** (1 / 3)
+    return math.hypot(*(need**2 for need in needs)) ** 0.5
