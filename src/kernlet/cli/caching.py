@@ -37,6 +37,12 @@ def _show(contents: dict[str, Any]) -> None:
     show_table([["Folder", contents["folder"]], ["Entries", str(contents["entries"])], ["Size", size]])
 
 
+@app.callback(invoke_without_command=True)
+def _by_default(context: typer.Context) -> None:
+    if not context.invoked_subcommand:
+        show()
+
+
 @app.command()
 def show(as_json: options.AsJson = False) -> None:
     """Show where the cache is, and how large."""

@@ -18,6 +18,7 @@ from kernlet.core.info import TensorInfo
 from kernlet.measure.inputs import random_inputs
 
 ARRAY_SUFFIXES = (".npy", ".npz")
+_TOKENS = 26  # random ones must lie within the smallest vocabulary
 # What NumPy and zipfile raise for a file that is cut short or is something else.
 _DAMAGE = (OSError, ValueError, EOFError, MemoryError, NotImplementedError, zipfile.BadZipFile, zlib.error)
 
@@ -80,7 +81,7 @@ def sample(program: Program, path: Path | None) -> Iterator[list[np.ndarray]]:
     if path:
         yield list(read(path, program.inputs, Scaling()).values())
         return
-    feeds = random_inputs(program.inputs)
+    feeds = random_inputs(program.inputs, tokens=_TOKENS)
     if guessed := [name for name, info in program.inputs.items() if info.shape != feeds[name].shape]:
         note("assuming " + " ".join(f"--shape {name}={_commas(feeds[name].shape)}" for name in guessed))
     try:

@@ -119,5 +119,5 @@ def _show(report: dict[str, Any]) -> None:
             [as_count(one["operations"]), as_bytes(one["bytes"]), one["name"], as_nodes(one["nodes"])]
             for one in report["kernels"]
         ),
-        [">Operations", ">Traffic", "Kernel", "Nodes"],
+        [">Operations", ">Traffic", "~Kernel", "~Nodes"],
     )

@@ -119,8 +119,8 @@ def _table(body: Element, report: dict[str, Any]) -> None:
     _add(body, "h2", "Kernels")
     table = _add(body, "table")
     headings = _add(_add(table, "thead"), "tr")
-    for heading in [*profile.HEADINGS, "Nodes"]:
-        _add(headings, "th", heading.removeprefix(">"))
+    for heading in profile.HEADINGS:
+        _add(headings, "th", heading.lstrip(">~"))
     rows = _add(table, "tbody")
     for number, kernel in sorted(enumerate(report["kernels"]), key=lambda item: -item[1]["seconds"]):
         row = _add(rows, "tr", data_kernel=number)

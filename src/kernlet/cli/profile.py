@@ -102,7 +102,7 @@ def _trace(report: dict[str, Any]) -> dict[str, Any]:
     return {"traceEvents": events}
 
 
-HEADINGS = [">Time", ">Share", ">GOP/s", ">GB/s", ">Of limit", "Limit", "Kernel"]
+HEADINGS = [">Time", ">Share", ">GOP/s", ">GB/s", ">Of limit", "Limit", "~Kernel", "~Nodes"]
 
 
 def cells(kernel: dict[str, Any], total: float) -> list[str]:
@@ -144,6 +144,6 @@ def _show(report: dict[str, Any]) -> None:
         row["name"] = f"{row['count']} x {row['name']}"
     show_table(
         ([*cells(row, report["kernel_seconds"]), as_nodes(row["nodes"])] for row in rows.values()),
-        [*HEADINGS, "Nodes"],
+        HEADINGS,
     )
     say("\n".join(["", *summary(report)]))

@@ -29,13 +29,17 @@ def note(message: str) -> None:
     print(_printable(message), file=sys.stderr)
 
 
+def _column(heading: str) -> Column:
+    """A heading that starts with > is that of numbers. One with ~ is cut short on a narrow terminal."""
+    if heading[0] == "~" and sys.stdout.isatty():
+        return Column(heading[1:], ratio=1, no_wrap=True)
+    return Column(heading.lstrip(">~"), justify="right" if heading[0] == ">" else "left", overflow="fold")
+
+
 def show_table(rows: Iterable[Sequence[str]], headings: Sequence[str] = ()) -> None:
-    """A heading that starts with > is that of a column of numbers."""
-    columns = [
-        Column(one[1:], justify="right", no_wrap=True) if one[0] == ">" else Column(one, overflow="fold")
-        for one in headings
-    ]
-    table = Table(*columns, box=None, show_header=bool(headings), pad_edge=False)
+    columns = list(map(_column, headings))
+    is_wide = any(column.flexible for column in columns)
+    table = Table(*columns, box=None, show_header=bool(headings), pad_edge=False, expand=is_wide)
     for row in rows:
         table.add_row(*(Text(_printable(cell).replace("\n", " ")) for cell in row))
     # A pipe has no width, and whatever reads it expects a row on each line.
@@ -105,7 +109,7 @@ def as_count(count: float) -> str:
 
 def as_nodes(nodes: Sequence[str]) -> str:
     """The first, which is enough to find them in the model."""
-    first = "".join(node if len(node) <= 48 else f"{node[:25]}...{node[-20:]}" for node in nodes[:1])
+    first = "".join(node if len(node) <= 48 else f"{node[:45]}..." for node in nodes[:1])
     return first + f" and {len(nodes) - 1} more" * (len(nodes) > 1)
 
 

@@ -10,7 +10,7 @@ from kernlet.core.info import TensorInfo
 
 
 def random_inputs(
-    infos: Mapping[str, TensorInfo], sizes: Mapping[str, int] | None = None
+    infos: Mapping[str, TensorInfo], sizes: Mapping[str, int] | None = None, tokens: int = 1000
 ) -> dict[str, np.ndarray]:
     """An open size comes from `sizes`; otherwise it is 1 if it first occurs on a first axis, and else 64."""
     random, arrays, known = np.random.default_rng(0), {}, dict(sizes or {})
@@ -24,6 +24,6 @@ def random_inputs(
         elif info.dtype.itemsize == 1:
             arrays[name] = np.asarray(random.integers(0, 256, shape)).astype(info.dtype)
         else:  # token numbers; masks and segment numbers are 1
-            most = 2 if "mask" in name or "type" in name else 1000
+            most = 2 if "mask" in name or "type" in name else tokens
             arrays[name] = np.asarray(random.integers(1, most, shape, info.dtype))
     return arrays
