@@ -144,6 +144,9 @@ def test_no_integer_division_ends_the_process(device, dtype):
 
 def test_other_programs_pay_nothing(device):
     def function(x):
-        return kl.take(kl.pad(kl.sort(x), [(2, 2)], mode="edge"), np.int64([0, -1]))
+        first = kl.slice(np.arange(99), [0], [x.shape[0]])
+        return kl.take(kl.pad(kl.sort(x), [(2, 2)], mode="edge"), np.int64([0, 1])), kl.take(
+            np.ones(99, "f"), first
+        )
 
-    assert not kl.configure(function, kl.TensorInfo((9,)), device=device).executable.plan.faults
+    assert not kl.configure(function, kl.TensorInfo(("n",)), device=device).executable.plan.faults

@@ -9,12 +9,13 @@ import numpy as np
 import onnx
 import pytest
 from onnx_files import file, proto
+from tflite_files import Operation, build, fed, record, result
 
 import kernlet as kl
 from kernlet.core import limits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-_SECONDS = 10  # of processor time; benchmarks/scaling.py holds refusals to one
+_SECONDS = 10  # of processor time; large/test_refusal_times.py holds refusals to one
 
 
 def chain(first, step, count, last="y = Identity(v{})", **weights):
@@ -31,6 +32,18 @@ def functions(depth, calls):
         return f"{heading} f{level} (v0) => (v{calls}) {{ {body} }}"
 
     return file("(float[1] x) => (y) { y = local.f0(x) }" + " ".join(map(function, range(depth + 1))))
+
+
+def subgraphs(depth):
+    def body(level):
+        x, between = fed(np.float32([1])), result()
+        options = record("StableHLOCompositeOptions", decompositionSubgraphIndex=level + 1)
+        return [
+            Operation("STABLEHLO_COMPOSITE", [a], b, options) for a, b in ((x, between), (between, result()))
+        ]
+
+    last = [Operation("NEG", [fed(np.float32([1]))])]
+    return build(*body(0), subgraphs=[*map(body, range(1, depth)), last])
 
 
 def many_nodes():
@@ -57,6 +70,8 @@ PAST_A_LIMIT = {
     "doubling": (lambda: chain("Neg(w)", "Concat<axis = 0>({0}, {0})", 70, w=np.float32([1])), "elements"),
     "nodes": (many_nodes, "nodes"),
     "functions that multiply": (lambda: functions(12, 10), "nodes"),
+    "subgraphs that multiply": (lambda: subgraphs(30), "nodes"),
+    "nested subgraphs": (lambda: subgraphs(60), "nested"),
     "nesting": (lambda: functions(1000, 1), "nested"),
     "sparse weights": (sparse, "sparse"),
     "memory": (lambda: one_node("Expand(x, s)", s=[2**39]), "cannot allocate"),

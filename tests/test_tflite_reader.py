@@ -110,7 +110,7 @@ def test_refusals_reach_into_subgraphs():
     )
     with pytest.raises(kl.UnsupportedError, match=r"SKIP_GRAM.*'inner'"):
         kl.load(build(call, subgraphs=[[Operation("SKIP_GRAM", [fed(ONES)], result(name="inner"))]]))
-    with pytest.raises(kl.ModelError, match="subgraph 1 runs itself"):
+    with pytest.raises(kl.ModelError, match="subgraph that runs itself"):
         kl.load(build(call, subgraphs=[[call]]))
 
 

@@ -74,6 +74,34 @@ def require_within_limits(shape: Sequence[Size]) -> None:
     limits.require_at_most(count, limits.MAX_ELEMENTS, "elements in a tensor")
 
 
+def may_write_out() -> bool:
+    """Whether a short loop may become its steps. Nested ones multiply."""
+    return allowance().nodes < limits.MAX_NODES // 10
+
+
+def count_nodes(body: Any, look_into: Callable[[Any], tuple[int, Iterable[Any]]]) -> None:
+    """Refuses, unread, ten bodies that each run the next ten times.
+
+    `look_into` gives the number of a body's own nodes, and the bodies that those run, which are hashable.
+    """
+    counts: dict[Any, int] = {}
+
+    def count(body: Any, depth: int) -> int:
+        if body not in counts:
+            limits.require_at_most(depth, limits.MAX_NESTING, "nested subgraphs and functions")
+            counts[body] = -1
+            total, inner = look_into(body)
+            limits.require_at_most(total, limits.MAX_NODES, "nodes")
+            for one in inner:
+                limits.require_at_most(total := total + count(one, depth + 1), limits.MAX_NODES, "nodes")
+            counts[body] = total
+        if counts[body] < 0:
+            raise ModelError("got a function or a subgraph that runs itself, expected none nested so")
+        return counts[body]
+
+    count(body, 0)
+
+
 def dense_zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
     """For the values of a sparse weight."""
     allowance().sparse_bytes += math.prod(shape) * dtype.itemsize

@@ -12,7 +12,7 @@ from kernlet.core.sizes import Expr, Size
 from kernlet.graph import fold
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require, subject
-from kernlet.graph.value import Value
+from kernlet.graph.value import VIEWS, Value
 from kernlet.ops.operands import Operand, axes_of, axis_of, size, tensor, whole
 from kernlet.ops.registry import operator
 from kernlet.ops.shapes import expand_dims, flatten, moved, sliced, squeeze, taken
@@ -119,6 +119,18 @@ def _indices(indices: Operand) -> Value:
     return indices
 
 
+def _are_picked_from_valid_ones(indices: Value, length: Size) -> bool:
+    """As a transformer's positions are, which it cuts from a constant."""
+    while indices.op in (*VIEWS, "gather") and not indices.is_constant:
+        indices = indices.inputs[0]
+    numbers = fold.known_numbers(indices)
+    return (
+        numbers is not None
+        and numbers.min(initial=0) >= 0
+        and sizes.at_most(int(numbers.max(initial=0)) + 1, length)
+    )
+
+
 def positions(indices: Operand, length: Size) -> Value:
     """Indices as int32 positions from the start of an axis. One outside it raises, now or in the call."""
     indices = _indices(indices)
@@ -128,7 +140,7 @@ def positions(indices: Operand, length: Size) -> Value:
         _require_within(int(numbers.min()), length)
         _require_within(int(numbers.max()), length)
     narrow = p.cast(indices, dt.int32)
-    if numbers is None:
+    if numbers is None and not _are_picked_from_valid_ones(indices, length):
         wide = p.cast(indices, dt.int64) if indices.dtype.size == 8 else narrow
         is_outside = (wide < (-length if indices.dtype.is_signed else 0)) | (wide >= length)
         wanted = f"{-length} to {length - 1}" if isinstance(length, int) else "one within its axis"

@@ -45,26 +45,20 @@ class Model:
     def __init__(self, proto: onnx.ModelProto, files: ExternalFiles) -> None:
         self.proto, self.files = proto, files
         self.functions = {(_domain(one.domain), one.name, one.overload): one for one in proto.functions}
-        self._counts: dict[tuple[str, str, str], int] = {}
-        self._count(proto.graph, 0)
+        self._bodies: dict[int, Any] = {}  # by their ids, since messages are not hashable
+        reading.count_nodes(self._noted(proto.graph), self._look_into)
 
-    def _count(self, body: GraphProto | FunctionProto, depth: int) -> int:
-        """Its nodes, with functions expanded. Ten that each call the next ten times are refused unread."""
-        limits.require_at_most(depth, limits.MAX_NESTING, "nested subgraphs and functions")
-        limits.require_at_most(count := len(body.node), limits.MAX_NODES, "nodes")
-        for node in body.node if self.functions else ():
-            if (name := (_domain(node.domain), node.op_type, node.overload)) in self.functions:
-                if name not in self._counts:
-                    self._counts[name] = -1
-                    self._counts[name] = self._count(self.functions[name], depth + 1)
-                if self._counts[name] < 0:
-                    raise ModelError(
-                        f"got the function {node.op_type!r} nested in itself, expected no recursion"
-                    )
-                count += self._counts[name]
-            count += sum(self._count(one.g, depth + 1) for one in node.attribute if one.HasField("g"))
-            limits.require_at_most(count, limits.MAX_NODES, "nodes")
-        return count
+    def _noted(self, body: GraphProto | FunctionProto) -> int:
+        self._bodies[id(body)] = body
+        return id(body)
+
+    def _look_into(self, number: int) -> tuple[int, Iterator[int]]:
+        nodes = self._bodies[number].node
+        return len(nodes), (self._noted(body) for node in nodes for body in self._run_by(node))
+
+    def _run_by(self, node: NodeProto) -> list[Any]:
+        function = self.functions.get((_domain(node.domain), node.op_type, node.overload))
+        return [one.g for one in node.attribute if one.HasField("g")] + [function] * (function is not None)
 
     @functools.cached_property
     def described(self) -> dict[Key, onnx.TypeProto.Tensor]:

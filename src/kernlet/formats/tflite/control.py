@@ -16,6 +16,17 @@ from kernlet.graph.value import Value
 _MOST_WRITTEN_OUT = 1024  # steps
 
 
+def callees(operator: str, op: Operation) -> list[int]:
+    """The subgraphs that a node runs."""
+    if operator == "IF":
+        return [(options := op.options(tflite.IfOptions)).ThenSubgraphIndex(), options.ElseSubgraphIndex()]
+    if operator == "WHILE":
+        return [(options := op.options(tflite.WhileOptions)).CondSubgraphIndex(), options.BodySubgraphIndex()]
+    if operator == "STABLEHLO_COMPOSITE":
+        return [op.options(tflite.StableHLOCompositeOptions).DecompositionSubgraphIndex()]
+    return []
+
+
 def composite(op: Operation, *inputs: Value) -> list[Value]:
     """A named operator that comes with its own definition."""
     return op.call(op.options(tflite.StableHLOCompositeOptions).DecompositionSubgraphIndex(), inputs)
@@ -39,7 +50,7 @@ def while_(op: Operation, *inputs: Value) -> list[Value]:
         return [p.cast(p.reshape(again, ()), dt.bool_), *state]
 
     for _ in range(_MOST_WRITTEN_OUT + 1):
-        if (again := fold.known_scalar(with_condition(state)[0])) is None:
+        if not reading.may_write_out() or (again := fold.known_scalar(with_condition(state)[0])) is None:
             break
         if not again:
             return state

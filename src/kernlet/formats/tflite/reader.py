@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tflite
@@ -12,6 +12,7 @@ from kernlet.core import limits
 from kernlet.core.errors import ModelError, UnsupportedError, ValidationError
 from kernlet.formats import reading
 from kernlet.formats.reading import Converter, Key, Node
+from kernlet.formats.tflite.control import callees
 from kernlet.formats.tflite.operation import Operation
 from kernlet.formats.tflite.operators import OPERATORS
 from kernlet.formats.tflite.spectra import Complex, converted
@@ -43,7 +44,10 @@ def read(
         if model.Version() != _SCHEMA_VERSION:
             raise ModelError(f"got version {model.Version()} of TFLite's schema, expected {_SCHEMA_VERSION}")
         chosen = _signature(model, signature)
-        subgraph = _Subgraph(model, 0 if chosen is None else chosen.SubgraphIndex())
+        first = 0 if chosen is None else chosen.SubgraphIndex()
+        names = [_operator_name(code) for code in _entries(model, "OperatorCodes")]
+        reading.count_nodes(first, functools.partial(_look_into, model, names))
+        subgraph = _Subgraph(model, first)
         inputs, declared = subgraph.named_ends(chosen)
         nodes = subgraph.nodes()
         states = {subgraph.tensor(index).name: index for index in subgraph.latest}
@@ -85,6 +89,13 @@ def _operator_name(code: tflite.OperatorCode) -> str:
     return _BUILTINS.get(number, f"builtin operator {number}")
 
 
+def _look_into(model: tflite.Model, names: list[str], index: int) -> tuple[int, Iterator[int]]:
+    subgraph = entry(model, "Subgraphs", index)
+    records = map(subgraph.Operators, range(subgraph.OperatorsLength()))
+    operations = ((names[record.OpcodeIndex()], Operation(record, (), lambda *_: [])) for record in records)
+    return subgraph.OperatorsLength(), (callee for pair in operations for callee in callees(*pair))
+
+
 def _as_declared(result: Any, declared: Tensor) -> Any:
     """Converters give real numbers or stored ones; the file says how the result is stored."""
     if isinstance(result, Complex) and declared.is_complex:
@@ -99,11 +110,10 @@ def _as_declared(result: Any, declared: Tensor) -> Any:
 
 
 class _Subgraph(reading.Walk):
-    def __init__(self, model: tflite.Model, index: int, callers: tuple[int, ...] = ()) -> None:
+    def __init__(self, model: tflite.Model, index: int) -> None:
         super().__init__()
-        self.model, self.path = model, (*callers, index)
+        self.model = model
         self.record = entry(model, "Subgraphs", index)
-        limits.require_at_most(self.record.OperatorsLength(), limits.MAX_NODES, "nodes")
         limits.require_at_most(self.record.TensorsLength(), 4 * limits.MAX_NODES, "tensors")
         self.tensors = dict(enumerate(Tensor(model, one) for one in _entries(self.record, "Tensors")))
         self.inputs: list[int] = vector(self.record.InputsAsNumpy()).tolist()
@@ -124,10 +134,7 @@ class _Subgraph(reading.Walk):
         return [{_text(one.Name()): one.TensorIndex() for one in pairs} for pairs in maps]
 
     def _call(self, index: int, arguments: Sequence[Value]) -> list[Value]:
-        if index in self.path:
-            raise ModelError(f"subgraph {index} runs itself")
-        limits.require_at_most(len(self.path), limits.MAX_NESTING, "nested subgraphs")
-        callee = _Subgraph(self.model, index, self.path)
+        callee = _Subgraph(self.model, index)
         callee.values.update(zip(callee.inputs, arguments, strict=True))
         try:
             return callee.outputs(callee.nodes(), callee.results)
