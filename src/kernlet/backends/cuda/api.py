@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from kernlet.backends.gpu.device import DriverLock
 from kernlet.backends.gpu.library import release_with
+from kernlet.backends.gpu.lock import DriverLock
 from kernlet.core.errors import DeviceError
 
 ADVICE = "install your GPU's driver from NVIDIA, version 580 or later"
@@ -32,23 +32,21 @@ class Context(DriverLock):
     def __init__(self, gpu: Any) -> None:
         super().__init__()
         self.gpu = gpu
+        self._is_pushed = False
 
     @cached_property
     def _handle(self) -> Any:
         """Made on first use, since it takes hundreds of megabytes."""
         return check(cu.cuDevicePrimaryCtxRetain(self.gpu), "open the GPU")
 
-    def __enter__(self) -> None:
-        super().__enter__()
-        try:
-            check(cu.cuCtxPushCurrent(self._handle), "open the GPU")
-        except BaseException:
-            super().__exit__()
-            raise
+    def _begin(self) -> None:
+        check(cu.cuCtxPushCurrent(self._handle), "open the GPU")
+        self._is_pushed = True
 
-    def __exit__(self, *exception: object) -> None:
-        cu.cuCtxPopCurrent()
-        super().__exit__()
+    def _end(self) -> None:
+        if self._is_pushed:
+            self._is_pushed = False
+            cu.cuCtxPopCurrent()
 
     def release_with(self, owner: object, release: Callable[..., object], *args: Any) -> None:
         """The release takes no lock: the collector may run it in a thread that holds any other."""

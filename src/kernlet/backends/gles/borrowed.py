@@ -53,6 +53,7 @@ class BorrowedContext(Context):
         self._program = integer(api.GL_CURRENT_PROGRAM)
         self._buffers = {target: integer(name) for target, name in _TARGETS.items()}
         self._ranges = [_range(point) for point in range(self.binding_points)]
+        self._is_inside = True
         gl.glMemoryBarrier(api.GL_SHADER_STORAGE_BARRIER_BIT | api.GL_BUFFER_UPDATE_BARRIER_BIT)
 
     def _depart(self) -> None:

@@ -12,17 +12,19 @@ from ctypes import byref, c_int, c_int64, c_void_p
 
 from kernlet.backends.gles import api
 from kernlet.backends.gles.api import egl, egl_error, gl
-from kernlet.backends.gpu.device import DriverLock
 from kernlet.backends.gpu.library import release_with
+from kernlet.backends.gpu.lock import DriverLock
 from kernlet.core.errors import DeviceError
 
 
 class Context(DriverLock, ABC):
     """It is current while it is held."""
 
+    handle: int
+
     def __init__(self) -> None:
         super().__init__()
-        self._depth = 0
+        self._is_inside = False
         self._garbage: list[tuple[Callable[[int], None], int]] = []
 
     @property
@@ -31,7 +33,8 @@ class Context(DriverLock, ABC):
         return integer(api.GL_MAX_SHADER_STORAGE_BUFFER_BINDINGS)
 
     @abstractmethod
-    def _arrive(self) -> None: ...
+    def _arrive(self) -> None:
+        """Sets `_is_inside` once it has saved what `_depart` needs, and before it changes any of that."""
 
     @abstractmethod
     def _depart(self) -> None:
@@ -41,35 +44,16 @@ class Context(DriverLock, ABC):
     def _collect_now(self) -> None:
         """The garbage collector calls this on any thread at any point, so it must never wait."""
 
-    def __enter__(self) -> None:
-        super().__enter__()
-        self._depth += 1
-        if self._depth > 1:
-            return
-        try:
-            self._arrive()
-        except BaseException:
-            self._release()
-            raise
-        try:
-            self._collect()
-        except BaseException:  # an interrupt must not leave the context held
-            self.__exit__()
-            raise
+    def _begin(self) -> None:
+        self._arrive()
+        self._collect()
 
-    def __exit__(self, *exception: object) -> None:
-        try:
-            if self._depth == 1:
-                try:
-                    self._collect()
-                finally:
-                    self._depart()
-        finally:
-            self._release()
-
-    def _release(self) -> None:
-        self._depth -= 1
-        super().__exit__()
+    def _end(self) -> None:
+        if self._is_inside:
+            if self._garbage and egl.eglGetCurrentContext() == self.handle:  # not so after an interrupt
+                self._collect()
+            self._depart()
+            self._is_inside = False
 
     def _collect(self) -> None:
         while self._garbage:
@@ -95,27 +79,28 @@ class OwnContext(Context):
         super().__init__()
         _spare_the_parent()
         self._display = display
-        self._handle = _create_context(display)
-        release_with(self, egl.eglDestroyContext, display, self._handle)
+        self.handle = _create_context(display)
+        release_with(self, egl.eglDestroyContext, display, self.handle)
 
     def _arrive(self) -> None:
         self._before: tuple[int | None, ...] = (self._display, None, None, None)
         if context := egl.eglGetCurrentContext():
             surfaces = map(egl.eglGetCurrentSurface, (api.EGL_DRAW, api.EGL_READ))
             self._before = (egl.eglGetCurrentDisplay(), *surfaces, context)
-        if not egl.eglMakeCurrent(self._display, None, None, self._handle):
+        self._is_inside = True
+        if not egl.eglMakeCurrent(self._display, None, None, self.handle):
+            self._is_inside = False
             raise egl_error("make a context current")
 
     def _depart(self) -> None:
         egl.eglMakeCurrent(*self._before)  # which also flushes our commands
 
     def _collect_now(self) -> None:
-        if self._lock.acquire(blocking=False):
+        if not self._lock._is_owned() and self._lock.acquire(blocking=False):
             try:
-                with self:
-                    pass
+                self._begin()
             finally:
-                self._lock.release()
+                self._leave([])
 
 
 @functools.cache

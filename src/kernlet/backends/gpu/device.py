@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import os
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
@@ -18,6 +16,7 @@ from kernlet.backends.device import ArraySpec, Device, Launch, Region, Runner, S
 from kernlet.backends.faults import QueuedFaults, WatchedOnGpu
 from kernlet.backends.gpu import watchdog
 from kernlet.backends.gpu.limits import Limits
+from kernlet.backends.gpu.lock import DriverLock
 from kernlet.backends.gpu.spares import Spares
 from kernlet.backends.pool import Pool
 from kernlet.core.errors import DeviceError, UnsupportedError
@@ -41,25 +40,6 @@ class Memory:
         self.user = user  # whose queue touched it last
         self.serial = next(self._serials)  # drivers reuse handles
         self.owners: tuple[Any, ...] = ()  # the caller's objects, which keep an adopted buffer alive
-
-
-class DriverLock:
-    """Held around every use of a device's driver. It may be nested."""
-
-    def __init__(self) -> None:
-        self._process = os.getpid()
-        self._lock = threading.RLock()
-
-    def __enter__(self) -> None:
-        if os.getpid() != self._process:  # checked first, since the lock may have been inherited while held
-            raise DeviceError(
-                "this GPU device was opened before a fork, and its driver does not survive one: "
-                "open it only in the child, or start processes with multiprocessing's 'spawn'"
-            )
-        self._lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
 
 
 class LaunchList(ABC):

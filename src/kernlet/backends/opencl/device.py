@@ -15,9 +15,10 @@ import numpy as np
 
 from kernlet.backends.device import Device, Launch
 from kernlet.backends.gpu import watchdog
-from kernlet.backends.gpu.device import STAGING_BYTES, WIDEST_ACCESS, DriverLock, GpuDevice, Memory
+from kernlet.backends.gpu.device import STAGING_BYTES, WIDEST_ACCESS, GpuDevice, Memory
 from kernlet.backends.gpu.library import release_with
 from kernlet.backends.gpu.limits import Limits, registers
+from kernlet.backends.gpu.lock import DriverLock
 from kernlet.backends.opencl.pocl import usable_cache_folder
 from kernlet.core.errors import DeviceError, ValidationError
 from kernlet.ir.target import Target
