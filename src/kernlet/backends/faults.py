@@ -65,7 +65,9 @@ class QueuedFaults:
             raise ValidationError(f"{message} (in a call that was queued before this wait)")
 
 
-class _Watched:
+class Watched:
+    """The Runner of a Schedule that has `faults`."""
+
     def __init__(self, device: Device, module: Any, constants: Any, schedule: Schedule) -> None:
         self._device, self._messages, self._inputs = device, schedule.faults, len(schedule.input_bytes)
         inputs, outputs = ((*ends, _NONE.nbytes) for ends in (schedule.input_bytes, schedule.output_bytes))
@@ -80,26 +82,13 @@ class _Watched:
         if number:
             raise ValidationError(self._messages[number - 1])
 
-
-class WatchedOnGpu(_Watched):
-    """If the caller waits for a result, the number travels with that. Otherwise it stays on the device."""
-
-    _device: Any
-
-    def __call__(self, operands: tuple[Any, ...]) -> None:
-        if any(isinstance(result, np.ndarray) for result in operands[self._inputs :]):
-            return super().__call__(operands)
-        with self._device.lock:
-            word = self._device.faults.word(self._messages)
-            return self._run_with(operands, word, word)
-
-
-class WatchedOnCpu(_Watched):
     def shortcut(
         self, inputs: Sequence[ArraySpec], outputs: Sequence[ArraySpec], in_place: Collection[tuple[int, int]]
-    ) -> Callable[..., Any]:
+    ) -> Callable[..., Any] | None:
         count, messages = len(inputs), self._messages
         native = self._run.shortcut([*inputs, _WORD], [*outputs, _WORD], in_place)  # type: ignore[attr-defined]
+        if native is None:
+            return None
 
         def call(*arrays: Any) -> Any:
             if len(arrays) == count:
@@ -113,3 +102,16 @@ class WatchedOnCpu(_Watched):
             return results[0] if len(results) == 2 else results[:-1]
 
         return call
+
+
+class WatchedOnGpu(Watched):
+    """If the caller waits for a result, the number travels with that. Otherwise it stays on the device."""
+
+    _device: Any
+
+    def __call__(self, operands: tuple[Any, ...]) -> None:
+        if any(isinstance(result, np.ndarray) for result in operands[self._inputs :]):
+            return super().__call__(operands)
+        with self._device.lock:
+            word = self._device.faults.word(self._messages)
+            return self._run_with(operands, word, word)

@@ -14,7 +14,7 @@ from kernlet.backends.cpu.linker import Image
 from kernlet.backends.cpu.runner import CpuRunner
 from kernlet.backends.cpu.threads import ThreadPool
 from kernlet.backends.device import Device, Runner, Schedule
-from kernlet.backends.faults import WatchedOnCpu
+from kernlet.backends.faults import Watched
 from kernlet.core import cache, limits
 from kernlet.core.errors import DeviceError
 
@@ -113,5 +113,5 @@ class CpuDevice(Device):
 
     def prepare(self, module: Image, constants: np.ndarray, schedule: Schedule) -> Runner:
         if schedule.faults:
-            return WatchedOnCpu(self, module, constants, schedule)
+            return Watched(self, module, constants, schedule)
         return CpuRunner(self.threads, self.pool, module, constants, schedule)

@@ -70,7 +70,7 @@ def _written_out(body: Subgraph, count: int, going: Value, states: Sequence[Any]
     """So that the lengths of sequences stay known. None unless the steps are few, and all are taken."""
     entries: list[list[Value]] = []
     for number in range(count):
-        if count > _MOST_WRITTEN_OUT or not fold.known_scalar(going):
+        if count > _MOST_WRITTEN_OUT or not reading.may_write_out() or not fold.known_scalar(going):
             return None
         going, *results = body(p.constant(number, dt.int64), going, *states)
         states = results[: len(states)]
