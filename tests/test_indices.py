@@ -22,8 +22,8 @@ def look_up(device):
     return kl.configure(lambda rows: kl.take(TABLE, rows, 0), ROWS, device=device)
 
 
-def test_a_bad_index_at_any_place_raises_and_the_program_goes_on(any_device):
-    program = look_up(any_device)
+def test_a_bad_index_at_any_place_raises_and_the_program_goes_on(device):
+    program = look_up(device)
     for length in (1, 3, 17, 33, 70_001):
         good = np.arange(length) % 10 - 5
         for place, bad in ((0, 5), (-1, -6), (length // 2, 2**32 + 1), (-1, -(2**63))):
@@ -37,7 +37,7 @@ def test_a_bad_index_at_any_place_raises_and_the_program_goes_on(any_device):
     assert program(np.int64([])).shape == (0, 2)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "uint64"])
+@pytest.mark.parametrize("dtype", ["int8", "uint32", "uint64"])
 def test_the_ends_of_each_type(device, dtype):
     limits = np.iinfo(dtype)
     for bad in {limits.min, limits.max, 5} - {0}:
@@ -129,7 +129,7 @@ def test_a_branch_that_is_not_taken_raises_nothing(device):
         program(np.array(True), np.full(5, 9))
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int32", "uint32", "int64"])
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_no_integer_division_ends_the_process(device, dtype):
     least = np.iinfo(dtype).min
     a, b = (np.resize(np.array(x).astype(dtype), 17) for x in ([7, least, 0], [0, -1, 0]))

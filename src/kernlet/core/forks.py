@@ -11,11 +11,11 @@ from typing import Any
 
 def lock() -> Any:
     """One that a fork waits for, so that the child finds it open and what it guards whole."""
-    made = threading.RLock()
+    made: Any = threading.RLock()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
             before=made.acquire, after_in_parent=made.release, after_in_child=made._at_fork_reinit
-        )  # type: ignore[attr-defined]
+        )
     return made
 
 
