@@ -190,9 +190,15 @@ def floor(model, arrays, rate):
 
 
 def second_start(path, spec):
-    """From `load` to the first result in a new process, once the driver has started."""
+    """From `load` to the first result in a new process, once the driver has started.
+
+    NVIDIA's OpenGL ES keeps machine code in a cache of its own, whose files a running process holds.
+    """
     command = [sys.executable, "-c", SECOND_START, spec, Path(path).resolve()]
-    return float(subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, check=True).stdout)
+    runs = [
+        subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, check=True) for _ in range(2)
+    ]
+    return float(runs[-1].stdout)
 
 
 def time_model(path, options, rate):
