@@ -113,7 +113,8 @@ class SplitVectors(Rewrite):
         b, dtype, (buffer, aligned) = self.b, instr.dtype, instr.attr
         mask = mask or [b.const(True, dt.bool_)] * instr.lanes
         is_run = buffer.space == "global" and len(index) == len(set(mask)) == 1
-        if is_run and dtype.size == buffer.dtype.size and aligned * dtype.size < 4 and instr.lanes % 4 == 0:
+        is_shifted = aligned * dtype.size < 4 and (instr.lanes % 4 == 0 or instr.lanes * dtype.size > 4)
+        if is_run and dtype.size == buffer.dtype.size and is_shifted:
             return self._load_shifted(instr, index[0], mask[0])
         values = []
         for piece, ats in self._pieces(instr, index):
@@ -132,10 +133,14 @@ class SplitVectors(Rewrite):
         b, per_word = self.b, 4 // instr.dtype.size
         first, last = index & -per_word, index + (instr.lanes - 1) & -per_word
         starts = [*(first + lane for lane in range(0, instr.lanes, per_word)), last]
-        words = [self._emit_load(instr, start, wanted, dt.uint32) for start in starts]
+        ends_with_a_start = (instr.lanes - 1) % per_word == 0
+        words = [
+            self._emit_load(instr, at, wanted, dt.uint32) for at in starts[: len(starts) - ends_with_a_start]
+        ]
+        words += words[-1:] * ends_with_a_start
         shift = (index & per_word - 1).cast(dt.uint32) * instr.dtype.bits
         shifted = [shift_pair(low, high, shift) for low, high in itertools.pairwise(words)]
-        return self._unpack(b.join(shifted), instr.dtype)
+        return self._unpack(b.join(shifted), instr.dtype)[: instr.lanes]
 
     def _store(
         self, instr: Instr, index: list[Instr], values: list[Instr], mask: list[Instr] | None = None

@@ -59,15 +59,13 @@ def _with_windows(job: Job, target: Target, windows: list[Term]) -> list[Built]:
     if axes:
         aligned, is_aligned = multiples.assuming(job, columns, lanes)
         is_aligned *= sizes.equal(columns % lanes, 0)
-        variants = [(aligned, lanes, True, is_aligned), (job, _run_lanes(job, target), False, 1 - is_aligned)]
+        word = _word(job) if target.stores_words and job.out.strides[-1] == 1 else 1
+        in_words = (1 - is_aligned) * sizes.less(2 * word - 2, columns)
+        variants = [(aligned, lanes, True, is_aligned), (job, word, False, in_words)]
         built += [_in_runs(target, axes[0], *way, slides * on) for *way, on in variants if slides * on != 0]
-    else:
-        rest += slides
+        slides *= 0 if word == 1 else 1 - is_aligned - in_words
+    rest += slides
     return [*built, _in_vectors(job, target, rest)] if rest != 0 else built
-
-
-def _run_lanes(job: Job, target: Target) -> int:
-    return _word(job) if target.stores_words else 1
 
 
 def _word(job: Job) -> int:

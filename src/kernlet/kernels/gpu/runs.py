@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
-from kernlet.core.sizes import Size
 from kernlet.ir.nodes import Instr
 from kernlet.kernels import terms
 from kernlet.kernels.emitter import Emitter, Point
@@ -55,16 +54,16 @@ def _keeps_zero(body: Term, rank: int) -> bool:
 class Runs:
     """A work-item computes a vector of the last axis at a few places along `axis`, which share their lines.
 
-    A line is the window's reduction over its other taps. Narrow results are stored in whole words: where rows
-    start anywhere in one, a work-item computes spare lanes and picks among them.
+    A line is the window's reduction over its other taps. Unaligned lanes are those of one word: since rows
+    start anywhere in it, a work-item computes spare lanes and picks among them. No row is shorter than
+    all those lanes.
     """
 
     def __init__(self, b: Emitter, job: Job, window: Term, axis: int, lanes: int, is_aligned: bool) -> None:
         self.b, self.job, self.window, self.axis, self.lanes = b, job, window, axis, lanes
         self.rank = len(job.shape)
         self.is_aligned = is_aligned
-        self.spare = 0 if is_aligned or job.out.strides[-1] != 1 else min(lanes, 4 // job.out.dtype.size) - 1
-        self.spare = max(self.spare, 0)
+        self.spare = 0 if is_aligned else lanes - 1
         self.tap = sliding_tap(window, self.rank, axis) or 0
         self.taps: int = window.attr[1][self.tap]
         self.reducer = Reducer(b, window.attr[0], window.dtype)
@@ -79,7 +78,9 @@ class Runs:
         extents[-1] = sizes.ceil_div(extents[-1] + self.spare, self.lanes)
         with b.work_items(sizes.product(extents), group_size) as item:
             self.place = b.unravel(item, extents)
-            self.place[-1] = self.place[-1] * self.lanes - self.spare
+            self.place[-1] = self.column = self.place[-1] * self.lanes - self.spare
+            if self.spare:  # at the ends of a row, the lanes move inside
+                self.place[-1] = b.clamp(self.column, 0, job.shape[-1] - self.lanes - self.spare)
             top = self.place[axis] * rows
             lines = [self._line(top + row) for row in range(rows + taps - 1)]
             results = [self._result(top + row, lines[row : row + taps]) for row in range(rows)]
@@ -90,15 +91,10 @@ class Runs:
     def _at(self, row: Instr) -> list[Instr]:
         return [row if axis == self.axis else at for axis, at in enumerate(self.place)]
 
-    def _within(self, first: Instr, lanes: int, limit: Size) -> Instr:
-        return (first + self.b.iota(lanes)).cast(dt.uint32) < self.b.value(limit, dt.uint32)
-
     def _point(self, row: Instr, taps: Sequence[int] = (), more_rows: int = 0, more_lanes: int = 0) -> Point:
         shape, lanes = self.job.shape, self.lanes + self.spare + more_lanes
-        is_whole = self.is_aligned or self.lanes == 1
-        mask = None if is_whole else self._within(self.place[-1], lanes, shape[-1] + more_lanes)
         aligned, guard = self.lanes if self.is_aligned else 1, row < shape[self.axis] + more_rows
-        return Point(self.b, [*self._at(row), *taps], self.rank - 1, lanes, mask, None, aligned, guard)
+        return Point(self.b, [*self._at(row), *taps], self.rank - 1, lanes, None, None, aligned, guard)
 
     def _line(self, row: Instr) -> Instr:
         extents, lanes = list(self.window.attr[1]), self.lanes + self.spare
@@ -134,11 +130,11 @@ class Runs:
             point.store(out, result)
             return
         assert out.view is not None
-        start = point.position(out.view)
-        skipped = -start & self.spare
-        words = result[: self.lanes]
-        for shift in range(1, self.spare + 1):
-            words = b.select(skipped.eq(shift), result[shift : shift + self.lanes], words)
+        row_start = point.position(out.view) - self.place[-1]
+        first = self.column + (-(row_start + self.column) & self.spare)
+        lanes, words = b.iota(self.lanes) + first, b.value(result[0], lanes=self.lanes)
+        for lane in range(1, result.lanes):
+            words = b.select(lanes.eq(self.place[-1] + lane), result[lane], words)
         buffer = b.buffer_of(out.attr, out.dtype)
-        mask = self._within(self.place[-1] + skipped, self.lanes, self.job.shape[-1])
-        b.store(buffer, start + skipped, words.cast(buffer.dtype), mask, aligned=self.spare + 1)
+        mask = lanes.cast(dt.uint32) < b.value(self.job.shape[-1], dt.uint32)
+        b.store(buffer, row_start + first, words.cast(buffer.dtype), mask, aligned=self.lanes)
