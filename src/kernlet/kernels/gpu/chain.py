@@ -138,7 +138,8 @@ def _cycles(problem: _Problem, group_size: int, tiles: Sequence[Tile], target: T
     rows = tiles[0].rows
     load = -(-problem.pixels // rows) / target.compute_units
     groups = math.ceil(load)
-    issuing, waiting = map(sum, zip(*map(_needs, problem.layers, tiles), strict=True))
+    needs = zip(*map(_needs, problem.layers, tiles), strict=True)
+    issuing, waiting = map(math.fsum, needs)
     issuing += 0.21 * rows * problem.vectors * problem.loads + 3.75 * group_size
     waiting += (400 + 29 * problem.loads) * -(-rows * problem.vectors // group_size)
     weights = sum(layer.steps * layer.step_bytes * layer.vectors * CHANNELS for layer in problem.layers)

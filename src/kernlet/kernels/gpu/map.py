@@ -61,8 +61,10 @@ def _with_windows(job: Job, target: Target, windows: list[Term]) -> list[Built]:
         is_aligned *= sizes.equal(columns % lanes, 0)
         word = _word(job) if target.stores_words and job.out.strides[-1] == 1 else 1
         in_words = (1 - is_aligned) * sizes.less(2 * word - 2, columns)
-        variants = [(aligned, lanes, True, is_aligned), (job, word, False, in_words)]
-        built += [_in_runs(target, axes[0], *way, slides * on) for *way, on in variants if slides * on != 0]
+        if slides * is_aligned != 0:
+            built.append(_in_runs(target, axes[0], aligned, lanes, True, slides * is_aligned))
+        if slides * in_words != 0:
+            built.append(_in_runs(target, axes[0], job, word, False, slides * in_words))
         slides *= 0 if word == 1 else 1 - is_aligned - in_words
     rest += slides
     return [*built, _in_vectors(job, target, rest)] if rest != 0 else built
