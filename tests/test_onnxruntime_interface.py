@@ -114,6 +114,11 @@ def test_mistakes(model, names, feed, message):
         ort.InferenceSession(model).run(names, feed)
 
 
+def test_a_file_in_its_own_format_is_refused_by_name():
+    with pytest.raises(kl.UnsupportedError, match="ONNX Runtime's own format"):
+        ort.InferenceSession(b"\0\0\0\0ORTM")
+
+
 def test_a_run_can_be_called_off_or_made_in_the_background(model, expected):
     session, options, answers = ort.InferenceSession(model), ort.RunOptions(), queue.Queue()
     session.run_async(None, FEED, lambda *answer: answers.put(answer), "mine", options)

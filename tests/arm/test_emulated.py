@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import integers
+from onnx_files import file
 from PIL import Image
+from processes import python
 
 import kernlet as kl
 
@@ -88,3 +90,19 @@ def test_int8_mobilenet_gives_the_hosts_result(core, tmp_path):
     )
     python_on(core, "-c", code, path, tmp_path / "in.npy", tmp_path / "out.npy")
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), [model(picture) for picture in pictures])
+
+
+def test_a_cache_warmed_on_this_machine_serves_an_arm_core(tmp_path, empty_cache):
+    x, weights = integers(5, 64, dtype="uint8"), integers(64, 24, dtype="int8")
+    (model := tmp_path / "m.onnx").write_bytes(
+        file("(uint8[N, 64] x) => (y) { y = MatMulInteger(x, w) }", w=weights)
+    )
+    warmed = python("-m", "kernlet", "cache", "warm", model, "--cpu", "cortex-a76")
+    assert warmed.returncode == 0, warmed.stderr
+    code = (
+        "import sys; sys.modules['llvmlite'] = None; import kernlet, numpy;"
+        f"print(kernlet.load({str(model)!r})(numpy.uint8({x.tolist()})).tolist())"
+    )
+    assert python_on("cortex-a76", "-c", code).strip() == str((x.astype(int) @ weights).tolist())
+    with pytest.raises(AssertionError, match="which lacks dotprod"):
+        python_on("cortex-a72", "-c", f"import os; os.environ['KERNLET_CPU'] = 'cortex-a76'; {code}")

@@ -15,7 +15,7 @@ from kernlet.api.outlines import format_of, outline
 from kernlet.api.program import Program
 from kernlet.cli import feeds, options
 from kernlet.cli.terminal import as_bytes, as_count, as_nodes, as_shape, say, show_json, show_table
-from kernlet.core.errors import UnsupportedError
+from kernlet.core.errors import ModelError, UnsupportedError
 from kernlet.core.files import File
 from kernlet.core.info import TensorInfo
 from kernlet.measure import launches
@@ -35,7 +35,10 @@ def inspect(
         program = options.loaded(model, options.load_options(device, threads, precision, shape))
     except UnsupportedError as error:
         heading, *reasons = str(error).split("\n  ")
-        report = _declared(model) | {"unsupported": reasons or [heading]}
+        try:
+            report = _declared(model) | {"unsupported": reasons or [heading]}
+        except ModelError:  # the format itself is not supported
+            raise error from None
     else:
         with feeds.sample(program, sample) as arrays:
             report = _compiled(program, arrays)

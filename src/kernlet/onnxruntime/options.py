@@ -40,7 +40,7 @@ def _refusing(name: str) -> Callable[..., NoReturn]:
     return lambda *arguments, **keywords: refuse(name)
 
 
-@dataclass
+@dataclass(eq=False)
 class SessionOptions:
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
@@ -79,7 +79,7 @@ class SessionOptions:
         return _entry(self.entries, key)
 
 
-@dataclass
+@dataclass(eq=False)
 class RunOptions:
     terminate: bool = False  # is looked at before a run, and not during one
     log_severity_level: int = -1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import warnings
@@ -25,14 +26,14 @@ from kernlet.onnxruntime.binding import IOBinding, OrtValue, type_name
 from kernlet.onnxruntime.options import RunOptions, SessionOptions
 
 
-@dataclass
+@dataclass(eq=False)
 class NodeArg:
     name: str
     type: str
     shape: list[int | str | None]
 
 
-@dataclass
+@dataclass(eq=False)
 class ModelMetadata:
     custom_metadata_map: dict[str, str]
     description: str
@@ -64,8 +65,6 @@ class InferenceSession:
         for option in ("enable_profiling", "optimized_model_filepath"):
             if getattr(self._sess_options, option):
                 warnings.warn(f"Kernlet writes no file for {option}", stacklevel=2)
-        self._outline = outline("onnx", opened(path_or_bytes)[0])
-        self._shapes: dict[str, Any] = dict(self._outline["inputs"])
         self._spec = ""
         self._use(providers, provider_options)
 
@@ -77,7 +76,7 @@ class InferenceSession:
             self._load(spec)
 
     def _load(self, spec: str) -> None:
-        model: Any = self._model_path or bytes(self._model_bytes)
+        model: Any = self._model_path or self._model_bytes
         options: Any = {
             "device": spec,
             "threads": dropin.threads_for(self._sess_options.intra_op_num_threads),
@@ -95,6 +94,14 @@ class InferenceSession:
         self._positions = {name: position for position, name in enumerate(dict(self._outline["outputs"]))}
 
     # What the file declares
+
+    @functools.cached_property
+    def _outline(self) -> dict[str, Any]:
+        return outline("onnx", opened(self._model_path or self._model_bytes)[0])
+
+    @property
+    def _shapes(self) -> dict[str, Any]:
+        return dict(self._outline["inputs"])
 
     def _declared_type(self, name: str) -> np.dtype[Any]:
         return parse(self._outline["types"][name]).numpy

@@ -7,6 +7,7 @@ that differ. Then a copy of the model declares what a call really has.
 from __future__ import annotations
 
 import functools
+import io
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -60,7 +61,9 @@ class Variants:
 
         from kernlet.onnx_backend import Prepared
 
-        model = onnx.load(self._model) if isinstance(self._model, str) else onnx.load_from_string(self._model)
+        model = onnx.load(
+            self._model if isinstance(self._model, str) else io.BytesIO(self._model), "protobuf"
+        )
         ports = {port.name: port.type.tensor_type for port in model.graph.input}
         for name, shape in zip(self._declared, shapes, strict=True):
             ports[name].CopyFrom(onnx.helper.make_tensor_type_proto(ports[name].elem_type, shape).tensor_type)
