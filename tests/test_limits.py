@@ -118,6 +118,14 @@ def test_what_is_too_much_to_fold_is_left_to_the_program():
     assert under_a_cap(chain("Range(a, b, c)", "Neg({})", 100, total, **bounds))[0] == 2**23
 
 
+def test_a_long_sequence_is_not_listed():
+    nodes = "e = Expand(x, s) " + " ".join(
+        f"q{n} = SplitToSequence(e) p{n} = SequenceAt(q{n}, i)" for n in range(9)
+    )
+    total = ", ".join(f"p{n}" for n in range(9))
+    assert under_a_cap(file(f"(float[1] x) => (y) {{ {nodes} y = Sum({total}) }}", s=[60_000], i=7))[0] == 9
+
+
 def test_a_long_chain_builds_each_kind_of_kernel_once(device, monkeypatch):
     generated, generate = [], device.generate
     monkeypatch.setattr(device, "generate", lambda kernel: generated.append(kernel) or generate(kernel))

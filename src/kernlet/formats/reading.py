@@ -74,6 +74,11 @@ def require_within_limits(shape: Sequence[Size]) -> None:
     limits.require_at_most(count, limits.MAX_ELEMENTS, "elements in a tensor")
 
 
+def _count(nodes: int) -> None:
+    allowance().nodes += nodes
+    limits.require_at_most(allowance().nodes, limits.MAX_NODES, "nodes")
+
+
 def may_write_out() -> bool:
     """Whether a short loop may become its steps. Nested ones multiply."""
     return allowance().nodes < limits.MAX_NODES // 10
@@ -266,8 +271,7 @@ class Walk:
 
     def attempt(self, nodes: Sequence[Node], wanted: Sequence[Key]) -> list[Value | None]:
         """Converts the nodes that the wanted tensors need, noting what is refused."""
-        allowance().nodes += len(nodes) + 1
-        limits.require_at_most(allowance().nodes, limits.MAX_NODES, "nodes")
+        _count(len(nodes) + 1)
         for node in needed(nodes, wanted, self.values):
             if (split := self._visit(node)) is not None:
                 return self._in_each_branch(split, node, nodes, wanted)
@@ -348,4 +352,5 @@ class Walk:
         for x in results:
             if isinstance(x, Value):
                 require_within_limits(x.shape)
+        _count(len(results) - 1)  # each part of a split is a node's work
         return results

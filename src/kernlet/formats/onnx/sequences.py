@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from kernlet.core import dtypes as dt
-from kernlet.core import limits, sizes
+from kernlet.core import sizes
 from kernlet.core.dtypes import DType
 from kernlet.core.errors import UnsupportedError
 from kernlet.core.sizes import Shape, Size
@@ -21,6 +21,8 @@ from kernlet.graph.tracing import require
 from kernlet.graph.value import VIEWS, Value
 from kernlet.ops import accumulation, indexing, shapes
 from kernlet.ops.operands import axis_of
+
+_MOST_LISTED = 4096  # pieces of a split; more are cut only when they are asked for
 
 
 class Tensors(tuple[Value, ...]):
@@ -117,7 +119,7 @@ def split(x: Value, split: Value | None = None, *, axis: int, keepdims: int) -> 
 
     return (
         Tensors(map(at, range(count)))
-        if sizes.at_most(count, limits.MAX_PARTS) and isinstance(count, int)
+        if sizes.at_most(count, _MOST_LISTED) and isinstance(count, int)
         else Pieces(count, at)
     )
 
