@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 from onnx_files import file
 
 import kernlet as kl
+from kernlet.api.fastest import sample_inputs
 
 TABLE = np.arange(10, dtype=np.float32).reshape(5, 2)
 ROWS = kl.TensorInfo(("n",), "int64")
@@ -140,6 +141,11 @@ def test_no_integer_division_ends_the_process(device, dtype):
     )
     with np.errstate(all="ignore"):
         assert_array_equal(both(a, b), (a // b, a % b))
+
+
+def test_a_table_of_one_row_can_be_timed():
+    program = kl.configure(lambda rows: kl.take(TABLE[:1], rows, 0), ROWS)
+    assert_array_equal(program(*sample_inputs(program))[0], TABLE[0])
 
 
 def test_other_programs_pay_nothing(device):

@@ -35,6 +35,10 @@ def sample_inputs(program: Program) -> list[np.ndarray]:
         )
         for seed, info in enumerate(program.inputs.values())
     ]
+    with contextlib.suppress(ValidationError):
+        program(*inputs)
+        return inputs
+    inputs = [np.zeros_like(x) if x.dtype.kind in "iu" else x for x in inputs]  # a table may have one row
     try:
         program(*inputs)
     except ValidationError as error:
