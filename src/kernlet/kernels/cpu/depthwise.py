@@ -35,6 +35,7 @@ from kernlet.kernels.words import Words, permute_last, retyped, split_axis
 
 _MOST_UNROLLED_TAPS = 9
 _MOST_COLUMNS = 8  # at once
+_OPEN_TAIL = 4  # pixels in the last tiles of a row of unknown length; fewer would only wait for their sums
 _CHANNEL_PADDING = 64  # a block's last vector may overhang the channels
 
 
@@ -107,7 +108,9 @@ class _Nest:
             self.block = max(16, self.lanes * (2 if self.words.depth > 1 else 1))
         self.blocks = sizes.ceil_div(self.channels, self.block)
         last = self._word_of(self.width - 1, self.row_words - 1)
-        self.pitch = sizes.maximum(last + 1, self.left + sizes.ceil_div(spec.x_shape[-2], self.group))
+        start, stop, pixels = self._stretches()[-1]
+        self.groups = sizes.ceil_div(start + sizes.round_up(stop - start, pixels), self.group)  # in a row
+        self.pitch = sizes.maximum(last + 1, self.left + self.groups + (self.word_taps > self.group))
 
     def _word_of(self, column: Size, word: int) -> Size:
         """Where in a line the result's column finds that word of its window."""
@@ -226,27 +229,32 @@ class _Nest:
             with b.loop(start, stop) as position:
                 b.store(self.ring, self._ring_at(line, position), blank)
 
-        inside, end = (row >= 0) & (row < height), sizes.ceil_div(width, group) + len(earlier) // group
+        inside, end = (row >= 0) & (row < height), self.groups + len(earlier) // group
         blanks(0, self.left)
         with b.when(inside):
-            for start, stop, pixels in self._stretches():
+            for start, stop, pixels in (loop for loop in self._stretches() if loop[0] != loop[1]):
                 with b.loop(start, stop, pixels) as first:
-                    columns = [first + i for i in range(pixels)]
-                    products = self._products(line, row, columns, channel, count)
-                    append(first, list(map(element, columns, products)))
+                    inside_row = pixels if sizes.divides(pixels, stop - start) else 1
+                    columns = [
+                        first + i if i < inside_row else b.min(first + i, width - 1) for i in range(pixels)
+                    ]
+                    values = list(map(element, columns, self._products(line, row, columns, channel, count)))
+                    for i in range(inside_row, pixels):
+                        values[i] = b.select(first + i < width, values[i], fill)
+                    append(first, values)
             if earlier:
-                append(b.value(sizes.round_up(width, group)), [fill])
+                append(b.value(self.groups * group), [fill])
         blanks(b.max(b.select(inside, b.value(self.left + end), self.left), 0), self.pitch)
 
     def _stretches(self) -> list[tuple[Size, Size, int]]:
-        """Loops over the image's columns: each one's bounds, and its columns in an iteration."""
-        width, group = self.spec.x_shape[-2], self.group
-        start = 0 if self.source else sizes.maximum(-self.left, 0) * group
-        pixels = self.tile.pixels if self.source else group
-        whole, odd = sizes.maximum(width - width % pixels, start), sizes.maximum(width - width % group, start)
+        """Two loops over the image's columns: each one's bounds, and its columns in an iteration."""
+        width = self.spec.x_shape[-2]
+        start = 0 if self.source else sizes.maximum(-self.left, 0) * self.group
+        pixels = self.tile.pixels if self.source else self.group
+        whole = sizes.maximum(width - width % pixels, start)
         rest = width - whole
-        tails = [(whole, width, rest)] if isinstance(rest, int) else [(whole, odd, group), (odd, width, 1)]
-        return [loop for loop in [(start, whole, pixels), *tails] if not sizes.at_most(loop[1], loop[0])]
+        last = max(rest, 1) if isinstance(rest, int) else min(pixels, _OPEN_TAIL)
+        return [(start, whole, pixels), (whole, sizes.maximum(width, whole), last)]
 
     def _registers(self, value: Instr) -> list[Instr]:
         return [value[start : start + self.lanes] for start in range(0, value.lanes, self.lanes)]
