@@ -16,10 +16,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-from inputs import random_inputs
 
 import kernlet as kl
-from kernlet.backends.device import Region
+from kernlet.measure.inputs import random_inputs
 
 IMAGE = (96, 55, 55)
 QUANT = kl.Quant(scale=0.05, zero_point=128)
@@ -28,7 +27,7 @@ WARM_SECONDS = 0.5  # an idle card lowers its clock
 QUEUED = 20  # calls between two waits
 SECOND_START = """
 import sys, time
-from inputs import random_inputs
+from kernlet.measure.inputs import random_inputs
 import kernlet as kl
 kl.tensor([0.0], device=sys.argv[1]).numpy()
 start = time.perf_counter()
@@ -215,22 +214,6 @@ def time_model(path, options, rate):
     if peer() and (replay := peer().replayed(Path(path).stem, arrays)):
         line += f", PyTorch {peer_seconds(replay, queued=1, rounds=200) * 1e6:.0f} us"
     print(f"{line}, second start {second_start(path, options.device):.2f} s")
-    if options.profile:
-        for name, operations, traffic, taken in profile(model, arrays):
-            rates = f"{operations / taken / 1e9:6.0f} GFLOP/s {traffic / taken / 1e9:5.0f} GB/s"
-            print(f"  {taken * 1e6:7.1f} us {rates}  {name}")
-
-
-def profile(model, arrays):
-    """Each launch repeated on its own, so its operands are in cache and its time includes launching it."""
-    bound, executable, device = model.bind(arrays), model.executable, model.device
-    results = [np.empty(*result) for result in bound.results]
-    operands = tuple(Region(device.upload(array)) for array in (*arrays, *results))
-    bound.run(operands)
-    for step, launch in zip(bound.steps, bound.schedule.launches, strict=True):
-        schedule = bound.schedule._replace(launches=[launch] * 100)
-        run = device.prepare(executable.module, executable.constants, schedule)
-        yield *step, seconds(functools.partial(run, operands), device, queued=1, rounds=3) / 100
 
 
 def main():
@@ -240,7 +223,6 @@ def main():
     parser.add_argument("--megabytes", type=int, default=300, help="of an operator's first operand")
     parser.add_argument("--side", type=int, default=4096, help="of the product's matrices")
     parser.add_argument("--only", action="append", help="time only the rows whose names contain this")
-    parser.add_argument("--profile", action="store_true", help="also time each kernel of the models")
     options = parser.parse_args()
     device = kl.device(options.device)
     print(device)

@@ -7,10 +7,10 @@ import statistics
 import sys
 import time
 
-from inputs import random_inputs
 from scaling import model
 
 import kernlet as kl
+from kernlet.measure.inputs import random_inputs
 
 _LEAST_SHARE = 0.9
 
