@@ -8,6 +8,8 @@ from fuzzing import mutations, trying
 from onnx_files import file
 from tflite_files import Operation, build, fed, record, result
 
+import kernlet as kl
+
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
@@ -29,3 +31,10 @@ def test_a_changed_file_gives_a_result_or_an_error(kind, model):
     data, randoms = model(), map(Random, range(150))
     outcomes = {trying.outcome(mutations.mutated(data, kind, one), one, runs=True) for one in randoms}
     assert {"ran", "refused"} <= outcomes <= {"ran", "compiled", "refused"}
+
+
+@pytest.mark.parametrize("count", [-1, -9])
+def test_a_negative_size_is_refused(count):
+    operands = [fed(np.ones((2, 3), np.float32)), fed(np.int32([0, 1])), [count]]
+    with pytest.raises(kl.ModelError, match="no negative size"):
+        kl.load(build(Operation("UNSORTED_SEGMENT_MIN", operands)))

@@ -70,6 +70,8 @@ def listed(names: Iterable[str]) -> str:
 def require_within_limits(shape: Sequence[Size]) -> None:
     """An empty tensor has strides too, so its other sizes count."""
     limits.require_at_most(len(shape), MAX_RANK, "axes")
+    if any(isinstance(size, int) and size < 0 for size in shape):
+        raise ModelError(f"got a tensor of shape {tuple(shape)}, expected no negative size")
     count = math.prod(size for size in shape if isinstance(size, int) and size)
     limits.require_at_most(count, limits.MAX_ELEMENTS, "elements in a tensor")
 

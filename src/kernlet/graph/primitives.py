@@ -96,6 +96,8 @@ def expand(x: Value, shape: Sequence[Size]) -> Value:
     shape = tuple(shape)
     message = "got {} to broadcast to {}, expected each size to be 1 or the same"
     require(x.rank <= len(shape), message, x.shape, shape)
+    is_sound = all(size >= 0 for size in shape if isinstance(size, int))
+    require(is_sound, "got the shape {}, expected no negative size", shape)
     aligned = reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
     for old, new in zip(aligned.shape, shape, strict=True):
         require(sizes.either(sizes.equal(old, 1), sizes.equal(old, new)), message, x.shape, shape)
