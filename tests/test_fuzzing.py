@@ -38,3 +38,9 @@ def test_a_negative_size_is_refused(count):
     operands = [fed(np.ones((2, 3), np.float32)), fed(np.int32([0, 1])), [count]]
     with pytest.raises(kl.ModelError, match="no negative size"):
         kl.load(build(Operation("UNSORTED_SEGMENT_MIN", operands)))
+
+
+def test_a_huge_number_of_bits_is_refused():
+    options = record("FakeQuantOptions", min=0.0, max=1.0, numBits=2**31 - 1)
+    with pytest.raises(kl.ModelError, match="num_bits"):
+        kl.load(build(Operation("FAKE_QUANT", [fed(np.ones(2, np.float32))], None, options)))

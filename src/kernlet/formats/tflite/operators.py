@@ -19,6 +19,7 @@ from kernlet.formats.tflite import control, detection, layers, movement, recurre
 from kernlet.formats.tflite.fixed_point import signed_sum
 from kernlet.formats.tflite.operation import Operation, fused_activation
 from kernlet.graph import primitives as p
+from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
 from kernlet.ops import (
     accumulation,
@@ -91,6 +92,7 @@ def _lrn(op: Operation, x: Value) -> Value:
 def _fake_quant(op: Operation, x: Value) -> Value:
     """Rounds to evenly spaced levels, which are shifted so that 0 is one of them."""
     options = op.options(tflite.FakeQuantOptions)
+    require(1 <= options.NumBits() <= 32, "got num_bits={}, expected 1 to 32", options.NumBits())
     steps = 2 ** options.NumBits() - 1 - options.NarrowRange()
     scale = float(np.float32(options.Max() - options.Min()) / steps)
     low = -scale * min(max(math.floor(-options.Min() / scale + 0.5), 0), steps)
