@@ -163,6 +163,7 @@ def test_large_arrays_are_used_where_they_lie(spec, monkeypatch):
     y = x.copy()
     np.testing.assert_array_equal(kl.add(y, y, out=y, device=device), 2 * x)  # these overlap, and are copied
     t = kl.tensor(x, device)
+    kl.negative(x, device=device), kl.add(t, y, out=kl.tensor(x, device))  # loading may send constants
     monkeypatch.setattr(device, "_send", None)
     np.testing.assert_array_equal(kl.negative(x, device=device), -x)
     kl.add(t, y, out=t)

@@ -32,7 +32,8 @@ def _sinh(x: Value) -> Value:
         "expm1", p.apply("at_most", p.apply("abs", x) * 0.5, 50 if x.dtype is dt.float32 else 400)
     )
     power = less_one + 1
-    return p.apply("copysign", (less_one + less_one / power) * 0.5 * (power + 1 / power), x)
+    result = p.apply("copysign", (less_one + less_one / power) * 0.5 * (power + 1 / power), x)
+    return p.where(p.apply("abs", x) < 2.0**-30, x, result)  # a GPU may flush half of a tiny number to 0
 
 
 def _cosh(x: Value) -> Value:
