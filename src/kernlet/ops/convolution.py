@@ -16,7 +16,7 @@ from kernlet.ops.activations import Activation
 from kernlet.ops.operands import axis_of, whole, wholes
 from kernlet.ops.padding import pad
 from kernlet.ops.products import factors, finished, real_bias
-from kernlet.ops.registry import operator
+from kernlet.ops.registry import spatial_operator
 from kernlet.ops.shapes import expand_dims, reshape, sliced
 from kernlet.ops.windows import (
     Sliding,
@@ -27,6 +27,8 @@ from kernlet.ops.windows import (
     sliding,
     spans,
 )
+
+_STATIC = ("weight", "bias")
 
 
 def _taps(weight: Value) -> list[int]:
@@ -81,10 +83,11 @@ def convolution(
     x: Value,
     weight: Value,
     bias: Value | None = None,
-    stride: Any = 1,
+    stride: int | Sequence[int] = 1,
     padding: Any = 0,
-    dilation: Any = 1,
+    dilation: int | Sequence[int] = 1,
     groups: int = 1,
+    *,
     layout: str = "NCHW",
     activation: Activation | str | None = None,
     quant: Quant | None = None,
@@ -145,11 +148,12 @@ def transposed_convolution(
     x: Value,
     weight: Value,
     bias: Value | None = None,
-    stride: Any = 1,
+    stride: int | Sequence[int] = 1,
     padding: Any = 0,
-    output_padding: Any = 0,
+    output_padding: int | Sequence[int] = 0,
     groups: int = 1,
-    dilation: Any = 1,
+    dilation: int | Sequence[int] = 1,
+    *,
     layout: str = "NCHW",
     activation: Activation | str | None = None,
     quant: Quant | None = None,
@@ -199,127 +203,54 @@ def transposed_convolution(
     return in_layout(p.with_quant(result, quant), layout)
 
 
-@operator(static=("weight", "bias"))
-def conv1d(
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: Any = 0,
-    dilation: int | Sequence[int] = 1,
-    groups: int = 1,
-    *,
-    layout: str = "NCHW",
-    activation: Activation | str | None = None,
-    quant: Quant | None = None,
-) -> Value:
-    """Correlates x[N, C, W] with weight[O, C / groups, KW]; otherwise as `conv2d`."""
-    return convolution(1, x, weight, bias, stride, padding, dilation, groups, layout, activation, quant)
-
-
-@operator(static=("weight", "bias"))
-def conv2d(
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: Any = 0,
-    dilation: int | Sequence[int] = 1,
-    groups: int = 1,
-    *,
-    layout: str = "NCHW",
-    activation: Activation | str | None = None,
-    quant: Quant | None = None,
-) -> Value:
+conv1d = spatial_operator(
+    "conv1d",
+    convolution,
+    1,
+    """Correlates x[N, C, W] with weight[O, C / groups, KW]; otherwise as `conv2d`.""",
+    static=_STATIC,
+)
+conv2d = spatial_operator(
+    "conv2d",
+    convolution,
+    2,
     """Correlates x[N, C, H, W] with weight[O, C / groups, KH, KW], and adds bias[O].
 
     With layout "NHWC" both have their channels last. `padding` is one amount, an amount or (before, after)
     for each axis, "valid", "same" (an odd amount goes after) or "same_lower". With quantized tensors, a plain
     integer bias has the scale of x times that of the weights. Plain 8- and 16-bit integers give int32.
-    """
-    return convolution(2, x, weight, bias, stride, padding, dilation, groups, layout, activation, quant)
-
-
-@operator(static=("weight", "bias"))
-def conv3d(
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: Any = 0,
-    dilation: int | Sequence[int] = 1,
-    groups: int = 1,
-    *,
-    layout: str = "NCHW",
-    activation: Activation | str | None = None,
-    quant: Quant | None = None,
-) -> Value:
-    """Correlates x[N, C, D, H, W] with weight[O, C / groups, KD, KH, KW]; otherwise as `conv2d`."""
-    return convolution(3, x, weight, bias, stride, padding, dilation, groups, layout, activation, quant)
-
-
-@operator(static=("weight", "bias"))
-def conv_transpose1d(
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: Any = 0,
-    output_padding: int | Sequence[int] = 0,
-    groups: int = 1,
-    dilation: int | Sequence[int] = 1,
-    *,
-    layout: str = "NCHW",
-    activation: Activation | str | None = None,
-    quant: Quant | None = None,
-) -> Value:
-    """The transposed convolution of x[N, C, W] with weight[C, O / groups, KW]; see `conv_transpose2d`."""
-    return transposed_convolution(
-        1, x, weight, bias, stride, padding, output_padding, groups, dilation, layout, activation, quant
-    )
-
-
-@operator(static=("weight", "bias"))
-def conv_transpose2d(
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: Any = 0,
-    output_padding: int | Sequence[int] = 0,
-    groups: int = 1,
-    dilation: int | Sequence[int] = 1,
-    *,
-    layout: str = "NCHW",
-    activation: Activation | str | None = None,
-    quant: Quant | None = None,
-) -> Value:
+    """,
+    static=_STATIC,
+)
+conv3d = spatial_operator(
+    "conv3d",
+    convolution,
+    3,
+    """Correlates x[N, C, D, H, W] with weight[O, C / groups, KD, KH, KW]; otherwise as `conv2d`.""",
+    static=_STATIC,
+)
+conv_transpose1d = spatial_operator(
+    "conv_transpose1d",
+    transposed_convolution,
+    1,
+    """The transposed convolution of x[N, C, W] with weight[C, O / groups, KW]; see `conv_transpose2d`.""",
+    static=_STATIC,
+)
+conv_transpose2d = spatial_operator(
+    "conv_transpose2d",
+    transposed_convolution,
+    2,
     """The transposed convolution of x[N, C, H, W] with weight[C, O / groups, KH, KW], plus bias[O].
 
     With layout "NHWC" the weights are [O, KH, KW, C / groups]. `padding` crops the result, and
     `output_padding` extends its end; "same" makes it `stride` times as large as x.
-    """
-    return transposed_convolution(
-        2, x, weight, bias, stride, padding, output_padding, groups, dilation, layout, activation, quant
-    )
-
-
-@operator(static=("weight", "bias"))
-def conv_transpose3d(
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: Any = 0,
-    output_padding: int | Sequence[int] = 0,
-    groups: int = 1,
-    dilation: int | Sequence[int] = 1,
-    *,
-    layout: str = "NCHW",
-    activation: Activation | str | None = None,
-    quant: Quant | None = None,
-) -> Value:
-    """`conv_transpose2d` for x[N, C, D, H, W] and weight[C, O / groups, KD, KH, KW]."""
-    return transposed_convolution(
-        3, x, weight, bias, stride, padding, output_padding, groups, dilation, layout, activation, quant
-    )
+    """,
+    static=_STATIC,
+)
+conv_transpose3d = spatial_operator(
+    "conv_transpose3d",
+    transposed_convolution,
+    3,
+    """`conv_transpose2d` for x[N, C, D, H, W] and weight[C, O / groups, KD, KH, KW].""",
+    static=_STATIC,
+)

@@ -12,7 +12,7 @@ from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
 from kernlet.ops.operands import number, real, stored, wholes
-from kernlet.ops.registry import operator
+from kernlet.ops.registry import operator, spatial_operator
 from kernlet.ops.shapes import moved
 from kernlet.ops.windows import channels_last, in_layout, sliding, spans
 
@@ -114,12 +114,13 @@ def _norm_type(given: Any) -> float:
 def max_pool(
     spatial: int | None,
     x: Value,
-    kernel_size: Any,
-    stride: Any = None,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
     padding: Any = 0,
-    dilation: Any = 1,
+    dilation: int | Sequence[int] = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
+    *,
     layout: str = "NCHW",
 ) -> Any:
     """`max_pool2d` over any number of spatial axes."""
@@ -134,12 +135,13 @@ def max_pool(
 def avg_pool(
     spatial: int | None,
     x: Value,
-    kernel_size: Any,
-    stride: Any = None,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
     padding: Any = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
-    dilation: Any = 1,
+    *,
+    dilation: int | Sequence[int] = 1,
     layout: str = "NCHW",
     quant: Quant | None = None,
 ) -> Value:
@@ -155,11 +157,12 @@ def lp_pool(
     spatial: int | None,
     x: Value,
     norm_type: float,
-    kernel_size: Any,
-    stride: Any = None,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
     padding: Any = 0,
     ceil_mode: bool = False,
-    dilation: Any = 1,
+    *,
+    dilation: int | Sequence[int] = 1,
     layout: str = "NCHW",
     quant: Quant | None = None,
 ) -> Value:
@@ -201,159 +204,56 @@ def global_lp_pool(
     return _in_layout_like(_raised(total, 1 / power), x, layout, quant)
 
 
-@operator()
-def max_pool1d(
-    x: Value,
-    kernel_size: int | Sequence[int],
-    stride: int | Sequence[int] | None = None,
-    padding: Any = 0,
-    dilation: int | Sequence[int] = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-    *,
-    layout: str = "NCHW",
-) -> Any:
-    """The largest element of each window over x[N, C, W]; see `max_pool2d`."""
-    return max_pool(1, x, kernel_size, stride, padding, dilation, ceil_mode, return_indices, layout)
-
-
-@operator()
-def max_pool2d(
-    x: Value,
-    kernel_size: int | Sequence[int],
-    stride: int | Sequence[int] | None = None,
-    padding: Any = 0,
-    dilation: int | Sequence[int] = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-    *,
-    layout: str = "NCHW",
-) -> Any:
+max_pool1d = spatial_operator(
+    "max_pool1d", max_pool, 1, """The largest element of each window over x[N, C, W]; see `max_pool2d`."""
+)
+max_pool2d = spatial_operator(
+    "max_pool2d",
+    max_pool,
+    2,
     """The largest element of each window over x[N, C, H, W]. Padding takes no part.
 
     The stride is the window's size unless given, and `padding` is as in `conv2d`. `ceil_mode` keeps a last
     window that overhangs. `return_indices` adds each winner's row-major position in its plane.
-    """
-    return max_pool(2, x, kernel_size, stride, padding, dilation, ceil_mode, return_indices, layout)
-
-
-@operator()
-def max_pool3d(
-    x: Value,
-    kernel_size: int | Sequence[int],
-    stride: int | Sequence[int] | None = None,
-    padding: Any = 0,
-    dilation: int | Sequence[int] = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-    *,
-    layout: str = "NCHW",
-) -> Any:
-    """The largest element of each window over x[N, C, D, H, W]; see `max_pool2d`."""
-    return max_pool(3, x, kernel_size, stride, padding, dilation, ceil_mode, return_indices, layout)
-
-
-@operator()
-def avg_pool1d(
-    x: Value,
-    kernel_size: int | Sequence[int],
-    stride: int | Sequence[int] | None = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    *,
-    dilation: int | Sequence[int] = 1,
-    layout: str = "NCHW",
-    quant: Quant | None = None,
-) -> Value:
-    """The mean of each window over x[N, C, W]; see `avg_pool2d`."""
-    return avg_pool(1, x, kernel_size, stride, padding, ceil_mode, count_include_pad, dilation, layout, quant)
-
-
-@operator()
-def avg_pool2d(
-    x: Value,
-    kernel_size: int | Sequence[int],
-    stride: int | Sequence[int] | None = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    *,
-    dilation: int | Sequence[int] = 1,
-    layout: str = "NCHW",
-    quant: Quant | None = None,
-) -> Value:
+    """,
+)
+max_pool3d = spatial_operator(
+    "max_pool3d",
+    max_pool,
+    3,
+    """The largest element of each window over x[N, C, D, H, W]; see `max_pool2d`.""",
+)
+avg_pool1d = spatial_operator(
+    "avg_pool1d", avg_pool, 1, """The mean of each window over x[N, C, W]; see `avg_pool2d`."""
+)
+avg_pool2d = spatial_operator(
+    "avg_pool2d",
+    avg_pool,
+    2,
     """The mean of each window over x[N, C, H, W].
 
     The windows are as in `max_pool2d`. Padding counts as zeros if `count_include_pad`; the overhang of
     `ceil_mode` never counts. Plain integers round to the nearest.
-    """
-    return avg_pool(2, x, kernel_size, stride, padding, ceil_mode, count_include_pad, dilation, layout, quant)
-
-
-@operator()
-def avg_pool3d(
-    x: Value,
-    kernel_size: int | Sequence[int],
-    stride: int | Sequence[int] | None = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    *,
-    dilation: int | Sequence[int] = 1,
-    layout: str = "NCHW",
-    quant: Quant | None = None,
-) -> Value:
-    """The mean of each window over x[N, C, D, H, W]; see `avg_pool2d`."""
-    return avg_pool(3, x, kernel_size, stride, padding, ceil_mode, count_include_pad, dilation, layout, quant)
-
-
-@operator()
-def lp_pool1d(
-    x: Value,
-    norm_type: float,
-    kernel_size: int | Sequence[int],
-    stride: int | Sequence[int] | None = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    *,
-    dilation: int | Sequence[int] = 1,
-    layout: str = "NCHW",
-    quant: Quant | None = None,
-) -> Value:
-    """The p-norm of each window over x[N, C, W]; the windows are as in `max_pool2d`."""
-    return lp_pool(1, x, norm_type, kernel_size, stride, padding, ceil_mode, dilation, layout, quant)
-
-
-@operator()
-def lp_pool2d(
-    x: Value,
-    norm_type: float,
-    kernel_size: int | Sequence[int],
-    stride: int | Sequence[int] | None = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    *,
-    dilation: int | Sequence[int] = 1,
-    layout: str = "NCHW",
-    quant: Quant | None = None,
-) -> Value:
-    """The p-norm of each window over x[N, C, H, W]; the windows are as in `max_pool2d`."""
-    return lp_pool(2, x, norm_type, kernel_size, stride, padding, ceil_mode, dilation, layout, quant)
-
-
-@operator()
-def lp_pool3d(
-    x: Value,
-    norm_type: float,
-    kernel_size: int | Sequence[int],
-    stride: int | Sequence[int] | None = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    *,
-    dilation: int | Sequence[int] = 1,
-    layout: str = "NCHW",
-    quant: Quant | None = None,
-) -> Value:
-    """The p-norm of each window over x[N, C, D, H, W]; the windows are as in `max_pool2d`."""
-    return lp_pool(3, x, norm_type, kernel_size, stride, padding, ceil_mode, dilation, layout, quant)
+    """,
+)
+avg_pool3d = spatial_operator(
+    "avg_pool3d", avg_pool, 3, """The mean of each window over x[N, C, D, H, W]; see `avg_pool2d`."""
+)
+lp_pool1d = spatial_operator(
+    "lp_pool1d",
+    lp_pool,
+    1,
+    """The p-norm of each window over x[N, C, W]; the windows are as in `max_pool2d`.""",
+)
+lp_pool2d = spatial_operator(
+    "lp_pool2d",
+    lp_pool,
+    2,
+    """The p-norm of each window over x[N, C, H, W]; the windows are as in `max_pool2d`.""",
+)
+lp_pool3d = spatial_operator(
+    "lp_pool3d",
+    lp_pool,
+    3,
+    """The p-norm of each window over x[N, C, D, H, W]; the windows are as in `max_pool2d`.""",
+)

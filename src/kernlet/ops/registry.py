@@ -7,11 +7,13 @@ import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from kernlet.graph.tracing import subject
 
 F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class Operator(NamedTuple):
@@ -55,6 +57,21 @@ def operator(*, static: tuple[str, ...] = ()) -> Callable[[F], F]:
         return build  # type: ignore[return-value]
 
     return publish
+
+
+def spatial_operator(
+    name: str, general: Callable[Concatenate[int, P], R], spatial: int, doc: str, static: tuple[str, ...] = ()
+) -> Callable[P, R]:
+    """Publishes `general`, whose first parameter is a number of spatial axes, for one such number."""
+
+    @functools.wraps(general)
+    def function(*args: P.args, **kwargs: P.kwargs) -> R:
+        return general(spatial, *args, **kwargs)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    function.__dict__["__signature__"] = inspect.signature(functools.partial(general, spatial))
+    return operator(static=static)(function)
 
 
 @functools.cache

@@ -147,9 +147,9 @@ def average_pool(
     strides: Numbers = None,
 ) -> Value:
     window = (kernel_shape, strides or 1, _padding(auto_pad, pads), bool(ceil_mode))
-    result = pooling.avg_pool(None, x, *window, bool(count_include_pad), dilations or 1)
+    result = pooling.avg_pool(None, x, *window, bool(count_include_pad), dilation=dilations or 1)
     if ceil_mode and count_include_pad and max(dilations or [1]) > 1:
-        whole = pooling.avg_pool(None, x, *window[:3], False, True, dilations)
+        whole = pooling.avg_pool(None, x, *window[:3], False, True, dilation=dilations or 1)
         if whole.shape != result.shape:
             raise UnsupportedError(
                 "counting padding in dilated windows that overhang, where ONNX and ONNX Runtime differ"
@@ -169,7 +169,7 @@ def lp_pool(
     strides: Numbers = None,
 ) -> Value:
     window = (kernel_shape, strides or 1, _padding(auto_pad, pads), bool(ceil_mode))
-    return pooling.lp_pool(None, x, p, *window, dilations or 1)
+    return pooling.lp_pool(None, x, p, *window, dilation=dilations or 1)
 
 
 def batch_norm(
