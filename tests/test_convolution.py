@@ -291,3 +291,11 @@ def test_wrong_tensors_are_refused():
     refused(
         lambda x, w: kl.conv_transpose1d(x, w, padding=9), floats(1, 3, 2), floats(3, 3, 3), match="padding=9"
     )
+
+
+@pytest.mark.parametrize("spatial", [1, 2, 3])
+def test_padding_that_crops_all_of_a_transposed_result_is_named(spatial):
+    function = getattr(kl, f"conv_transpose{spatial}d")
+    x, w = floats(1, 3, *[2] * spatial), floats(3, 3, *[3] * spatial)
+    with pytest.raises(kl.ValidationError, match="result of size 0 for an input of size 2 and padding=2"):
+        function(x, w, padding=2)

@@ -178,11 +178,15 @@ def transposed_convolution(
         if step > 1 and dilations[axis] > 1:
             weight, dilations[axis] = _undilated(weight, axis + 1, dilations[axis]), 1
         length = (x.shape[axis + 1] - 1) * step + reach - before - after
-        require(sizes.less(-1, length), "got padding={}, expected less than the whole result", padding)
         history = sizes.ceil_div(reach, step) - 1
         skipped = sizes.minimum(before // step, history)
         margins.append((history - skipped, sizes.maximum(sizes.ceil_div(reach - after, step) - 1, 0)))
         kept.append((before - skipped * step, length))
+        # Where nothing is left, the filters of the phases may not fit, and the caller has never seen those.
+        size = x.shape[axis + 1]
+        fits = 1 if size == 0 or history == 0 else sizes.less(history, size + sum(margins[-1]))
+        message = "got a result of size {} for an input of size {} and padding={}, expected at least 1"
+        require(sizes.less(-1, length) * fits, message, length, size, padding)
 
     to_whole_phases = [(0, -tap % step) for tap, step in zip(_taps(weight), strides, strict=True)]
     signal, filters = factors(x, pad(weight, [(0, 0), *to_whole_phases, (0, 0)]))
