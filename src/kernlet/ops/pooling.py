@@ -11,7 +11,8 @@ from kernlet.core.quant import Quant
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
-from kernlet.ops.operands import number, real, stored, wholes
+from kernlet.ops.operands import number, wholes
+from kernlet.ops.promotion import as_floats, from_floats
 from kernlet.ops.registry import operator, spatial_operator
 from kernlet.ops.shapes import moved
 from kernlet.ops.windows import channels_last, in_layout, sliding, spans
@@ -80,21 +81,6 @@ def _ordered(x: Value) -> Value:
 
 def _largest(result: Value, x: Value) -> Value:
     return moved(p.cast(result, x.dtype), x, range(1, x.rank - 1))
-
-
-def as_floats(x: Value) -> Value:
-    """`real`, for operators that also take pixels: plain integers of 8 or 16 bits."""
-    numbers = real(x)
-    usable = numbers.dtype.is_float or (x.dtype.is_integer and x.dtype.size <= 2)
-    require(usable, "got {}, expected floats, a quantized tensor, or integers of 8 or 16 bits", x.dtype)
-    return numbers if numbers.dtype.is_float else p.cast(numbers, dt.float32)
-
-
-def from_floats(result: Value, like: Value, quant: Quant | None) -> Value:
-    """Undoes `as_floats`, rounding to the nearest."""
-    return stored(
-        p.apply("rint", result) if like.dtype.is_integer and not like.quant else result, like, quant
-    )
 
 
 def _raised(x: Value, power: float) -> Value:

@@ -12,7 +12,7 @@ from kernlet.core.sizes import Expr
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
-from kernlet.ops.operands import Operand, Result, number, real, tensor
+from kernlet.ops.operands import Operand, Result, number, real, stored, tensor
 
 
 def promote(*types: dt.DType) -> dt.DType:
@@ -87,3 +87,18 @@ def real_floats(x: Operand, name: str = "an input") -> Value:
     message = "got {} of type {}, expected floats or a quantized tensor"
     require(numbers.dtype.is_float, message, name, numbers.dtype)
     return numbers
+
+
+def as_floats(x: Value) -> Value:
+    """`real`, for operators that also take pixels: plain integers of 8 or 16 bits."""
+    numbers = real(x)
+    usable = numbers.dtype.is_float or (x.dtype.is_integer and x.dtype.size <= 2)
+    require(usable, "got {}, expected floats, a quantized tensor, or integers of 8 or 16 bits", x.dtype)
+    return numbers if numbers.dtype.is_float else p.cast(numbers, dt.float32)
+
+
+def from_floats(result: Value, like: Value, quant: Quant | None) -> Value:
+    """Undoes `as_floats`, rounding to the nearest."""
+    return stored(
+        p.apply("rint", result) if like.dtype.is_integer and not like.quant else result, like, quant
+    )

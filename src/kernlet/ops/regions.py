@@ -15,7 +15,7 @@ from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
 from kernlet.ops.indexing import index, positions
 from kernlet.ops.operands import choice, flag, number, real, require_shape, tensor, whole, wholes
-from kernlet.ops.pooling import as_floats, from_floats
+from kernlet.ops.promotion import as_floats, from_floats
 from kernlet.ops.registry import operator
 from kernlet.ops.windows import channels_last, in_layout
 

@@ -23,7 +23,7 @@ from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
 from kernlet.ops.operands import axes_of, choice, number, real, stored, tensor
-from kernlet.ops.pooling import as_floats, from_floats
+from kernlet.ops.promotion import as_floats, from_floats
 from kernlet.ops.registry import operator
 from kernlet.ops.shapes import repeat, repeated, shape_of, taken
 from kernlet.ops.windows import channels_first

@@ -14,8 +14,7 @@ from kernlet.graph.tracing import require
 from kernlet.graph.value import Value
 from kernlet.ops.indexing import index
 from kernlet.ops.operands import choice, flag, tensor
-from kernlet.ops.pooling import as_floats, from_floats
-from kernlet.ops.promotion import real_floats
+from kernlet.ops.promotion import as_floats, from_floats, real_floats
 from kernlet.ops.registry import operator
 from kernlet.ops.resize import Filter
 from kernlet.ops.windows import channels_last, in_layout
