@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from kernlet.core import dtypes as dt
-from kernlet.formats import reading
+from kernlet.formats import contents
 from kernlet.formats.onnx.binding import Context
 from kernlet.formats.onnx.movement import Given, listed
 from kernlet.graph import fold
@@ -109,7 +109,7 @@ def position(function: Callable[..., Value]) -> Callable[..., Value]:
 
 def cumulative(function: Callable[..., Value]) -> Callable[..., Value]:
     def convert(x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
-        along = reading.scalar(axis, "an axis")
+        along = contents.scalar(axis, "an axis")
         return function(x, along, dtype=x.dtype, exclusive=bool(exclusive), reverse=bool(reverse))
 
     return convert

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.errors import UnsupportedError
-from kernlet.formats import reading
+from kernlet.formats import contents, reading
 from kernlet.formats.onnx.binding import Context
 from kernlet.formats.onnx.sequences import Appended, Tensors
 from kernlet.graph import control, fold
@@ -30,14 +30,14 @@ def _tensors(values: Sequence[Any]) -> list[Value]:
 
 
 def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Any]:
-    if isinstance(truth := reading.condition(condition), int):
+    if isinstance(truth := contents.condition(condition), int):
         return (then_branch if truth else else_branch)()
     return control.branch(truth, lambda: _tensors(then_branch()), lambda: _tensors(else_branch()))
 
 
 def loop(most: Value | None = None, condition: Value | None = None, *initial: Any, body: Subgraph) -> Any:
     """Without a `condition` to start with, ONNX Runtime still heeds the body's, and so do we."""
-    count = None if most is None else reading.size(p.reshape(most, ()), "a count")
+    count = None if most is None else contents.size(p.reshape(most, ()), "a count")
     going = p.constant(True) if condition is None else p.reshape(condition, ())
     has_sequences = any(isinstance(x, Tensors) for x in initial)
     if has_sequences and isinstance(count, int) and (results := _written_out(body, count, going, initial)):

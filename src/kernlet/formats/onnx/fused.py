@@ -12,7 +12,7 @@ from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.errors import UnsupportedError
 from kernlet.core.sizes import Size
-from kernlet.formats import reading
+from kernlet.formats import contents
 from kernlet.formats.onnx import arithmetic, layers, quantized
 from kernlet.formats.onnx.binding import padded, with_attributes_of
 from kernlet.formats.onnx.recurrent import activations_named
@@ -255,7 +255,7 @@ def group_query_attention(
             rotary_embedding(x, positions, cos, sin, interleaved=rotary_interleaved) for x in (query, key)
         )
     if past_key is not None:
-        room = sizes.maximum(reading.size(total, "a length") - past_key.shape[2], 0)
+        room = sizes.maximum(contents.size(total, "a length") - past_key.shape[2], 0)
         margins = [(0, 0), (0, 0), (0, room), (0, 0)]
         key, value = (
             attention.update_cache(p.pad(past, margins, p.literal(0, past.dtype)), new, starts)

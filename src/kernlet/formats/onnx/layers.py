@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.errors import UnsupportedError
-from kernlet.formats import reading
+from kernlet.formats import contents
 from kernlet.formats.onnx.binding import Context
 from kernlet.formats.onnx.movement import Given, listed
 from kernlet.graph import fold
@@ -290,7 +290,7 @@ def resize(
     if node.version == 10:
         require(mode != "cubic", "got mode='cubic', expected 'nearest' or 'linear' in opset 10")
         return upsample(x, roi, mode=mode)  # type: ignore[arg-type]
-    read = reading.lengths if keep_aspect_ratio_policy == "stretch" else reading.numbers
+    read = contents.lengths if keep_aspect_ratio_policy == "stretch" else contents.numbers
     size, region = [] if lengths is None else read(lengths, "a size"), None
     if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None:
         ends = listed(real(roi), "a region")

@@ -13,7 +13,7 @@ import numpy as np
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.dtypes import DType
-from kernlet.formats import reading
+from kernlet.formats import contents
 from kernlet.formats.onnx.binding import Context
 from kernlet.graph import primitives as p
 from kernlet.graph.ratios import Ratio, ratios
@@ -28,12 +28,12 @@ Reduction: TypeAlias = Literal["none", "add", "mul", "min", "max", "mean"]
 
 def listed(given: Given, meaning: str) -> list[Any]:
     """The numbers and Sizes of an attribute or of an input that acts as one; none if it is left out."""
-    return reading.numbers(given, meaning) if isinstance(given, Value) else list(given or ())
+    return contents.numbers(given, meaning) if isinstance(given, Value) else list(given or ())
 
 
 def measures(given: Given, meaning: str) -> list[Any]:
     """`listed`, for a converter that takes Sizes for all of them."""
-    return reading.measures(given, meaning) if isinstance(given, Value) else list(given or ())
+    return contents.measures(given, meaning) if isinstance(given, Value) else list(given or ())
 
 
 def constant(
@@ -54,7 +54,7 @@ def constant(
 
 def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
     fill = p.constant(0, dt.float32) if value is None else p.reshape(value, ())
-    return shapes.broadcast_to(fill, reading.lengths(shape, "a shape"))
+    return shapes.broadcast_to(fill, contents.lengths(shape, "a shape"))
 
 
 def cast(x: Value, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Value:
@@ -75,7 +75,7 @@ def bit_cast(x: Value, *, to: DType) -> Value:
 
 
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: Literal[1] = 1) -> Value:
-    return reading.arange(start, limit, delta)
+    return contents.arange(start, limit, delta)
 
 
 def eye_like(x: Value, *, dtype: DType | None = None, k: int = 0) -> Value:
@@ -84,7 +84,7 @@ def eye_like(x: Value, *, dtype: DType | None = None, k: int = 0) -> Value:
 
 
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int, node: Context) -> Value:
-    count, indices = reading.lengths(cast(depth, to=dt.int64), "a depth")[0], p.cast(indices, dt.int64)
+    count, indices = contents.lengths(cast(depth, to=dt.int64), "a depth")[0], p.cast(indices, dt.int64)
     if node.version >= 11:
         indices = p.where(indices < 0, indices + count, indices)
     off, on = shapes.unstack(p.reshape(values, (2,)))
@@ -92,7 +92,7 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int, node: Con
 
 
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    return shapes.reshape(x, reading.new_shape(x, shape, zero_copies=not allowzero))
+    return shapes.reshape(x, contents.new_shape(x, shape, zero_copies=not allowzero))
 
 
 def flatten(x: Value, *, axis: int) -> Value:
@@ -102,19 +102,19 @@ def flatten(x: Value, *, axis: int) -> Value:
 
 def expand(x: Value, shape: Value) -> Value:
     return p.expand(
-        x, p.broadcast_shape(x.shape, shapes.shape_of("shape", reading.lengths(shape, "a shape")))
+        x, p.broadcast_shape(x.shape, shapes.shape_of("shape", contents.lengths(shape, "a shape")))
     )
 
 
 def tile(x: Value, repeats: Value) -> Value:
-    counts = reading.lengths(repeats, "repeats")
+    counts = contents.lengths(repeats, "repeats")
     require(len(counts) == x.rank, "got the repeats {} for {}, expected one for each axis", counts, x.shape)
     return shapes.tile(x, counts)
 
 
 def split(x: Value, split: Given = None, *, axis: int, num_outputs: int | None = None, node: Context) -> Any:
     sections: Any = (
-        reading.lengths(split, "sections") if isinstance(split, Value) else split
+        contents.lengths(split, "sections") if isinstance(split, Value) else split
     ) or node.outputs
     if num_outputs is not None:
         require(split is None and num_outputs > 0, "got num_outputs={}, expected it alone", num_outputs)
@@ -207,5 +207,5 @@ def tensor_scatter(
 
 def top_k(x: Value, k: Value | int, *, axis: int, largest: int = 1, sorted: int = 1) -> Any:
     """Any order will do where `sorted` is 0."""
-    count = reading.lengths(k, "k")[0] if isinstance(k, Value) else k
+    count = contents.lengths(k, "k")[0] if isinstance(k, Value) else k
     return sorting.top_k(x, count, axis, largest=bool(largest))

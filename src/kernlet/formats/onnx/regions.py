@@ -6,8 +6,8 @@ from typing import Literal
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
+from kernlet.formats.contents import numbers
 from kernlet.formats.onnx.layers import Numbers
-from kernlet.formats.reading import numbers
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value

@@ -14,7 +14,7 @@ from kernlet.core import sizes
 from kernlet.core.dtypes import DType
 from kernlet.core.errors import UnsupportedError
 from kernlet.core.sizes import Shape, Size
-from kernlet.formats import reading
+from kernlet.formats import contents
 from kernlet.graph import control, fold
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
@@ -72,7 +72,7 @@ class Appended:
 
     def at(self, position: Size) -> Value:
         row = p.slice_axis(self.table, 0, position * self._width, self._width)
-        start, *shape = reading.lengths(row, "a shape")
+        start, *shape = contents.lengths(row, "a shape")
         for axis, (first, *others) in enumerate(zip(*self.known, strict=True)):
             if isinstance(first, int) and all(size == first for size in others) and not self.is_growing:
                 shape[axis] = first
@@ -102,10 +102,10 @@ def split(x: Value, split: Value | None = None, *, axis: int, keepdims: int) -> 
     axis = axis_of(axis, x.rank)
     length = x.shape[axis]
     if split is not None and split.rank and isinstance(split.shape[0], int):
-        return Tensors(shapes.split(x, reading.lengths(split, "sections"), axis))
+        return Tensors(shapes.split(x, contents.lengths(split, "sections"), axis))
     if split is not None and split.rank:
         return _listed_pieces(x, split, axis)
-    piece = 1 if split is None else reading.size(split, "a size")
+    piece = 1 if split is None else contents.size(split, "a size")
     require(sizes.less(0, piece), "got pieces of size {}, expected at least 1", piece)
     whole = sizes.quotient(length, piece)
     count = whole if whole is not None else sizes.ceil_div(length, sizes.maximum(piece, 1))
@@ -134,7 +134,7 @@ def _listed_pieces(x: Value, lengths: Value, axis: int) -> Pieces:
     def at(position: Size) -> Value:
         if each is None:
             (end,), (count,) = (
-                reading.lengths(indexing.index(one, position), "a size") for one in (ends, lengths)
+                contents.lengths(indexing.index(one, position), "a size") for one in (ends, lengths)
             )
         else:
             end, count = (position + 1) * each, each
@@ -153,7 +153,7 @@ def _position(position: Size, last: Size, count: Size) -> Any:
 
 def at(items: Items, position: Value) -> Value:
     count = length_of(items)
-    index = _position(reading.size(position, "a position"), count - 1, count)
+    index = _position(contents.size(position, "a position"), count - 1, count)
     if isinstance(items, Tensors):
         return items[index] if isinstance(index, int) else Appended.of(items).at(index)
     return items.at(index)
@@ -164,14 +164,14 @@ def insert(items: Items, x: Value, position: Value | None = None) -> Items:
         return items.appended(x)
     items = _fixed(items)
     count = len(items)
-    index = count if position is None else _position(reading.scalar(position, "a position"), count, count)
+    index = count if position is None else _position(contents.scalar(position, "a position"), count, count)
     return Tensors((*items[:index], x, *items[index:]))
 
 
 def erase(items: Items, position: Value | None = None) -> Tensors:
     items = _fixed(items)
     index = _position(
-        -1 if position is None else reading.scalar(position, "a position"), len(items) - 1, len(items)
+        -1 if position is None else contents.scalar(position, "a position"), len(items) - 1, len(items)
     )
     return Tensors((*items[:index], *items[index + 1 :]))
 
@@ -185,6 +185,6 @@ def concat(items: Items, *, axis: int, new_axis: int) -> Value:
         return shapes.expand_dims(items.at(position), axis) if new_axis else items.at(position)
 
     def step(number: Value, joined: Value) -> list[Value]:
-        return [number + 1, shapes.concat([joined, item(*reading.lengths(number, "a position"))], axis)]
+        return [number + 1, shapes.concat([joined, item(*contents.lengths(number, "a position"))], axis)]
 
     return control.repeat(step, [p.constant(1, dt.int32), item(0)], items.length - 1)[1]

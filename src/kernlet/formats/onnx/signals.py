@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from kernlet.core.dtypes import DType
-from kernlet.formats.reading import scalar
+from kernlet.formats.contents import scalar
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require
 from kernlet.graph.value import Value

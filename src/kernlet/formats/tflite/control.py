@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import tflite
 
 from kernlet.core import dtypes as dt
-from kernlet.formats import reading
+from kernlet.formats import contents, reading
 from kernlet.formats.tflite.operation import Operation
 from kernlet.graph import control, fold
 from kernlet.graph import primitives as p
@@ -35,7 +35,7 @@ def composite(op: Operation, *inputs: Value) -> list[Value]:
 def if_(op: Operation, condition: Value, *inputs: Value) -> list[Value]:
     options = op.options(tflite.IfOptions)
     return control.branch(
-        reading.condition(condition),
+        contents.condition(condition),
         lambda: op.call(options.ThenSubgraphIndex(), inputs),
         lambda: op.call(options.ElseSubgraphIndex(), inputs),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.errors import UnsupportedError
-from kernlet.formats.reading import scalar
+from kernlet.formats.contents import scalar
 from kernlet.formats.tflite.operation import Operation
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import require

@@ -11,7 +11,7 @@ import tflite
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.core.errors import ModelError, UnsupportedError
-from kernlet.formats.reading import numbers
+from kernlet.formats.contents import numbers
 from kernlet.formats.tflite.fixed_point import average
 from kernlet.formats.tflite.operation import Operation, fused_activation, padding_name
 from kernlet.formats.tflite.tensors import has_field

@@ -8,7 +8,7 @@ import tflite
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
-from kernlet.formats.reading import contents, lengths, measures, new_shape, numbers
+from kernlet.formats.contents import contents, lengths, measures, new_shape, numbers
 from kernlet.formats.tflite.layers import activated
 from kernlet.formats.tflite.operation import Operation
 from kernlet.formats.tflite.tensors import vector

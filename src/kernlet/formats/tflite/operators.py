@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import tflite
 
-from kernlet.formats.reading import Converter, arange, contents, lengths, numbers, scalar
+from kernlet.formats.contents import arange, contents, lengths, numbers, scalar
+from kernlet.formats.reading import Converter
 from kernlet.formats.tflite import control, detection, layers, movement, recurrent, scattering, spectra
 from kernlet.formats.tflite.fixed_point import signed_sum
 from kernlet.formats.tflite.operation import Operation, fused_activation

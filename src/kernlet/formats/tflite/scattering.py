@@ -6,7 +6,8 @@ import numpy as np
 import tflite
 
 from kernlet.core import dtypes as dt
-from kernlet.formats.reading import Converter, lengths
+from kernlet.formats.contents import lengths
+from kernlet.formats.reading import Converter
 from kernlet.formats.tflite.operation import Operation
 from kernlet.formats.tflite.tensors import vector
 from kernlet.graph import primitives as p

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kernlet.core.errors import UnsupportedError
-from kernlet.formats.reading import numbers
+from kernlet.formats.contents import numbers
 from kernlet.formats.tflite.operation import Operation
 from kernlet.graph.value import Value
 from kernlet.ops import fourier, shapes, transcendental
