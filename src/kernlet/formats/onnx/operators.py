@@ -11,6 +11,7 @@ from typing import Any
 from kernlet.core import sizes
 from kernlet.formats.onnx import arithmetic as maths
 from kernlet.formats.onnx import (
+    attention,
     control,
     draws,
     four_bits,
@@ -164,7 +165,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "MaxUnpool": layers.max_unpool,
     "Resize": layers.resize,
     "RNN": recurrent.rnn,
-    "RotaryEmbedding": fused.standard_rotary_embedding,
+    "RotaryEmbedding": attention.standard_rotary_embedding,
     "Softmax": maths.over_axis(normalization.softmax),
     "Upsample": layers.upsample,
     # Patches and signals
@@ -246,7 +247,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 
 MICROSOFT_OPERATORS: dict[str, Callable[..., Any]] = {
     # Fused
-    "Attention": fused.self_attention,
+    "Attention": attention.self_attention,
     "BiasGelu": fused.gelu("none"),
     "EmbedLayerNormalization": fused.embed_layer_norm,
     "FastGelu": fused.gelu("tanh"),
@@ -254,12 +255,12 @@ MICROSOFT_OPERATORS: dict[str, Callable[..., Any]] = {
     "FusedGemm": fused.gemm,
     "FusedMatMul": fused.matmul,
     "Gelu": fused.gelu("none"),
-    "GroupQueryAttention": fused.group_query_attention,
+    "GroupQueryAttention": attention.group_query_attention,
     "LayerNormalization": fused.layer_norm,
-    "MultiHeadAttention": fused.multi_head_attention,
-    "QAttention": fused.quantized_attention,
+    "MultiHeadAttention": attention.multi_head_attention,
+    "QAttention": attention.quantized_attention,
     "QuickGelu": fused.quick_gelu,
-    "RotaryEmbedding": fused.rotary_embedding,
+    "RotaryEmbedding": attention.rotary_embedding,
     "SimplifiedLayerNormalization": fused.rms_norm,
     "SkipLayerNormalization": fused.skip_layer_norm,
     "SkipSimplifiedLayerNormalization": fused.skip_rms_norm,
