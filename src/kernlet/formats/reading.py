@@ -21,7 +21,7 @@ from kernlet.graph.value import Value
 Key: TypeAlias = Hashable  # how a format refers to a tensor: a name or an index
 Converter: TypeAlias = Callable[..., Value | Sequence[Value | None]]  # takes a node's inputs, in order
 
-_LISTED_NAMES = 8
+_QUOTED_NAMES = 8
 
 
 class Node(NamedTuple):
@@ -55,10 +55,10 @@ def damage_reported(what: str) -> Iterator[None]:
         raise ModelError(f"{what} is damaged or contradicts its format: {error}") from error
 
 
-def listed(names: Iterable[str]) -> str:
+def quoted(names: Iterable[str]) -> str:
     names = list(names)
-    more = f" and {len(names) - _LISTED_NAMES} more" if len(names) > _LISTED_NAMES else ""
-    return ", ".join(map(repr, names[:_LISTED_NAMES])) + more
+    more = f" and {len(names) - _QUOTED_NAMES} more" if len(names) > _QUOTED_NAMES else ""
+    return ", ".join(map(repr, names[:_QUOTED_NAMES])) + more
 
 
 def require_within_limits(shape: Sequence[Size]) -> None:
@@ -110,6 +110,11 @@ def dense_zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
     return np.zeros(shape, dtype)
 
 
+def unpacked(octets: np.ndarray, count: int) -> np.ndarray:
+    """Four-bit numbers from bytes that hold two each, the lower half first. Signed bytes give signed ones."""
+    return np.stack([octets << 4 >> 4, octets >> 4], 1).ravel()[:count]
+
+
 def input_shapes(
     declared: Mapping[str, Sequence[int | str]], pinned: Mapping[str, Sequence[int]] | None
 ) -> dict[str, Shape]:
@@ -117,7 +122,7 @@ def input_shapes(
     numbers: dict[int | str, int] = {}
     for name, shape in (pinned or {}).items():
         if name not in declared:
-            raise ValidationError(f"got a shape for {name!r}, expected one of the inputs {listed(declared)}")
+            raise ValidationError(f"got a shape for {name!r}, expected one of the inputs {quoted(declared)}")
         wanted = tuple(declared[name])
         if len(shape) != len(wanted) or not all(
             given >= 0 and given == (numbers.setdefault(size, given) if isinstance(size, str) else size)
@@ -142,7 +147,7 @@ def output_names(declared: Iterable[str], asked: Sequence[str] | None, tensors: 
     for name in asked:
         if name not in tensors:
             raise ValidationError(
-                f"got the output {name!r}, expected a tensor of the model, such as {listed(declared)}"
+                f"got the output {name!r}, expected a tensor of the model, such as {quoted(declared)}"
             )
     return list(asked)
 
@@ -213,7 +218,7 @@ class Walk:
         """`attempt`, with one error for all that is refused."""
         results = self.attempt(nodes, wanted)
         if self.refusals:
-            lines = [f"\n  {reason} (in {listed(names)})" for reason, names in self.refusals.items()]
+            lines = [f"\n  {reason} (in {quoted(names)})" for reason, names in self.refusals.items()]
             message = "the model needs what Kernlet does not support:" + "".join(lines)
             names = list(dict.fromkeys(current_graph().wanted_early))
             raise InputsWantedEarly(message, names) if names else UnsupportedError(message)

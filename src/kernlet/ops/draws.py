@@ -29,7 +29,7 @@ def next_key(seed: int | None = None) -> Value:
 
 
 def _mixed(x: Value) -> Value:
-    """MurmurHash3's finaliser: a bijection in which each bit changes every other half of the time."""
+    """MurmurHash3's finaliser: a bijection in which a flipped bit flips about half of the result."""
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         x = (x ^ p.apply("shift_right", x, shift)) * factor
     return x ^ p.apply("shift_right", x, 16)

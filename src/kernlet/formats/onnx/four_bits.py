@@ -1,4 +1,7 @@
-"""Converters for weights of four bits with a scale for each block. They stay packed."""
+"""Converters for weights of four bits with a scale for each block. They stay packed.
+
+Every DequantizeLinear, MatMul, Gemm and Gather starts here, since its weights may be such.
+"""
 
 from __future__ import annotations
 

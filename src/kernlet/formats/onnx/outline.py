@@ -7,12 +7,12 @@ from typing import Any
 import onnx
 
 from kernlet.formats import reading
-from kernlet.formats.onnx.reader import _parsed
+from kernlet.formats.onnx.reader import parsed
 
 
 def outline(data: bytes | memoryview) -> dict[str, Any]:
     with reading.damage_reported("the ONNX file"):
-        model = _parsed(data)
+        model = parsed(data)
         graph = model.graph
         stored = {one.name for one in (*graph.initializer, *(one.values for one in graph.sparse_initializer))}
         return {
@@ -40,7 +40,8 @@ def _type(kind: onnx.TypeProto) -> str:
     if not kind.HasField("tensor_type"):
         return (kind.WhichOneof("value") or "unknown").removesuffix("_type")
     names = {number: name.lower() for name, number in onnx.TensorProto.DataType.items()}
-    return (names | {1: "float32", 11: "float64"}).get(kind.tensor_type.elem_type, "unknown")
+    names |= {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.DOUBLE: "float64"}
+    return names.get(kind.tensor_type.elem_type, "unknown")
 
 
 def _port(port: onnx.ValueInfoProto) -> tuple[str, list[int | str | None] | None]:

@@ -28,7 +28,7 @@ def read(
 ) -> Graph:
     """The declared shapes of outputs are hints at most, and often wrong: they are not read."""
     with reading.damage_reported("the ONNX file"), tracing(Graph()) as graph:
-        proto = _parsed(data)
+        proto = parsed(data)
         scope = Scope(Model(proto, files or ExternalFiles(None)), proto.graph, opsets_of(proto))
         graph.inputs = _inputs(proto.graph, scope, shapes)
         tensors = {*scope.values, *scope.stored, *(name for node in scope.nodes for name in node.outputs)}
@@ -37,11 +37,11 @@ def read(
             raise ModelError("the ONNX file declares no outputs, expected at least one")
         graph.outputs = dict(zip(names, scope.outputs(scope.nodes, names), strict=True))
     if sequences := [name for name, value in graph.outputs.items() if not isinstance(value, Value)]:
-        raise UnsupportedError(f"got sequences for the outputs {reading.listed(sequences)}, expected tensors")
+        raise UnsupportedError(f"got sequences for the outputs {reading.quoted(sequences)}, expected tensors")
     return graph
 
 
-def _parsed(data: bytes | memoryview) -> onnx.ModelProto:
+def parsed(data: bytes | memoryview) -> onnx.ModelProto:
     proto = onnx.ModelProto()
     try:
         proto.ParseFromString(data)

@@ -110,7 +110,7 @@ def _sorted(nodes: list[Node]) -> list[Node]:
             if not waiting[user]:
                 heapq.heappush(ready, user)
     if stuck := [node.name for node, sources in zip(nodes, waiting, strict=True) if sources]:
-        raise ModelError(f"got a cycle among the nodes {reading.listed(stuck)}, expected none")
+        raise ModelError(f"got a cycle among the nodes {reading.quoted(stuck)}, expected none")
     return [nodes[position] for position in order]
 
 
@@ -240,7 +240,7 @@ class Scope(reading.Walk):
     def _local_function(self, node: Node, function: FunctionProto) -> Converter:
         taken = {*function.attribute, *(one.name for one in function.attribute_proto)}
         if unknown := [name for name in node.source[1] if name not in taken]:
-            raise UnsupportedError(f"the attributes {reading.listed(unknown)}")
+            raise UnsupportedError(f"the attributes {reading.quoted(unknown)}")
         inner = self._function_scope(node, function, node.source[1])
         self._list_refusals(node, [inner])
         return lambda *inputs: self._call(node, inner, inputs)

@@ -11,7 +11,7 @@ from onnx import SparseTensorProto, TensorProto, numpy_helper
 from kernlet.core import dtypes as dt
 from kernlet.core.errors import ModelError, UnsupportedError
 from kernlet.core.files import ExternalFiles
-from kernlet.formats.reading import dense_zeros
+from kernlet.formats.reading import dense_zeros, unpacked
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 
@@ -47,7 +47,7 @@ def _widened(tensor: Any, files: ExternalFiles) -> Value:
     pairs.CopyFrom(tensor)
     pairs.data_type, pairs.dims[:] = TensorProto.UINT8, [(math.prod(shape) + 1) // 2]
     octets: np.ndarray = _array(pairs, files).view(_FOUR_BITS[tensor.data_type])
-    x = p.constant(np.stack([octets << 4 >> 4, octets >> 4], 1).ravel()[: math.prod(shape)].reshape(shape))
+    x = p.constant(unpacked(octets, math.prod(shape)).reshape(shape))
     return Value(x.op, (), x.shape, x.dtype, {**x.attrs, "four bits": True})
 
 

@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 import tflite
 
-from kernlet.core.errors import ModelError, UnsupportedError
+from kernlet.core.errors import UnsupportedError
 from kernlet.formats import reading
-from kernlet.formats.tflite.reader import _entries, _Subgraph, _text
-from kernlet.formats.tflite.tensors import Tensor, vector
+from kernlet.formats.tflite.reader import Subgraph, require_mark
+from kernlet.formats.tflite.tensors import Tensor, entries, text, vector
 
 
 def outline(data: bytes | memoryview) -> dict[str, Any]:
-    if bytes(data[4:8]) != b"TFL3":
-        raise ModelError(f"got a file marked {bytes(data[4:8])!r}, expected TFLite's mark b'TFL3'")
+    require_mark(data)
     with reading.damage_reported("the TFLite file"):
         model, start = tflite.Model.GetRootAs(data), np.frombuffer(data, np.uint8).ctypes.data
-        subgraphs = [_Subgraph(model, index) for index in range(max(model.SubgraphsLength(), 1))]
+        subgraphs = [Subgraph(model, index) for index in range(max(model.SubgraphsLength(), 1))]
         return {
             "subgraphs": [
                 {
@@ -29,20 +28,20 @@ def outline(data: bytes | memoryview) -> dict[str, Any]:
                 for subgraph in subgraphs
             ],
             "signatures": {
-                _text(one.SignatureKey()): [
+                text(one.SignatureKey()): [
                     one.SubgraphIndex(),
                     *subgraphs[one.SubgraphIndex()].named_ends(one),
                 ]
-                for one in _entries(model, "SignatureDefs")
+                for one in entries(model, "SignatureDefs")
             },
         }
 
 
 def _described(tensor: Tensor, start: int) -> dict[str, Any]:
     """`start` is the file's address in memory, from which the places of vectors are counted."""
-    record, quant = tensor._record, tensor._record.Quantization()
+    record, quant = tensor.record, tensor.record.Quantization()
     try:
-        dtype, contents = tensor.dtype.name, tensor._bytes
+        dtype, contents = tensor.dtype.name, tensor.data
         is_plain = contents.size == np.prod(tensor.shape) * tensor.dtype.size and record.Sparsity() is None
     except UnsupportedError:
         dtype, is_plain = "complex64" if tensor.is_complex else "void", False

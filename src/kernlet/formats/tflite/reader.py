@@ -16,7 +16,7 @@ from kernlet.formats.tflite.control import callees
 from kernlet.formats.tflite.operation import Operation
 from kernlet.formats.tflite.operators import OPERATORS
 from kernlet.formats.tflite.spectra import Complex, converted
-from kernlet.formats.tflite.tensors import Tensor, entry, enum_names, vector
+from kernlet.formats.tflite.tensors import Tensor, entries, entry, enum_names, text, vector
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import Graph, tracing
 from kernlet.graph.value import Value
@@ -37,17 +37,16 @@ def read(
 
     A variable tensor, which LiteRT keeps between calls, is a further input and an output of the same name.
     """
-    if bytes(data[4:8]) != b"TFL3":
-        raise ModelError(f"got a file marked {bytes(data[4:8])!r}, expected TFLite's mark b'TFL3'")
+    require_mark(data)
     with reading.damage_reported("the TFLite file"), tracing(Graph()) as graph:
         model = tflite.Model.GetRootAs(data)
         if model.Version() != _SCHEMA_VERSION:
             raise ModelError(f"got version {model.Version()} of TFLite's schema, expected {_SCHEMA_VERSION}")
         chosen = _signature(model, signature)
         first = 0 if chosen is None else chosen.SubgraphIndex()
-        names = [_operator_name(code) for code in _entries(model, "OperatorCodes")]
+        names = [_operator_name(code) for code in entries(model, "OperatorCodes")]
         reading.count_nodes(first, functools.partial(_look_into, model, names))
-        subgraph = _Subgraph(model, first)
+        subgraph = Subgraph(model, first)
         inputs, declared = subgraph.named_ends(chosen)
         nodes = subgraph.nodes()
         states = {subgraph.tensor(index).name: index for index in subgraph.latest}
@@ -59,25 +58,22 @@ def read(
             raise ModelError("the TFLite file declares no outputs, expected at least one")
         results = subgraph.outputs(nodes, [indices[name] for name in names])
         if complex_ones := [name for name, x in zip(names, results, strict=True) if isinstance(x, Complex)]:
-            raise UnsupportedError(f"outputs of type COMPLEX64 (in {reading.listed(complex_ones)})")
+            raise UnsupportedError(f"outputs of type COMPLEX64 (in {reading.quoted(complex_ones)})")
         graph.outputs = dict(zip(names, results, strict=True))
     return graph
 
 
-def _entries(record: Any, field: str) -> list[Any]:
-    return [getattr(record, field)(index) for index in range(getattr(record, field + "Length")())]
-
-
-def _text(raw: bytes | None) -> str:
-    return (raw or b"").decode(errors="replace")
+def require_mark(data: bytes | memoryview) -> None:
+    if bytes(data[4:8]) != b"TFL3":
+        raise ModelError(f"got a file marked {bytes(data[4:8])!r}, expected TFLite's mark b'TFL3'")
 
 
 def _signature(model: tflite.Model, key: str | None) -> tflite.SignatureDef | None:
     if key is None:
         return None
-    signatures = {_text(one.SignatureKey()): one for one in _entries(model, "SignatureDefs")}
+    signatures = {text(one.SignatureKey()): one for one in entries(model, "SignatureDefs")}
     if not isinstance(key, str) or key not in signatures:
-        known = f"one of {reading.listed(signatures)}" if signatures else "None: the file has no signatures"
+        known = f"one of {reading.quoted(signatures)}" if signatures else "None: the file has no signatures"
         raise ValidationError(f"got signature={key!r}, expected {known}")
     return signatures[key]
 
@@ -85,7 +81,7 @@ def _signature(model: tflite.Model, key: str | None) -> tflite.SignatureDef | No
 def _operator_name(code: tflite.OperatorCode) -> str:
     number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
     if number == tflite.BuiltinOperator.CUSTOM:
-        return _text(code.CustomCode())
+        return text(code.CustomCode())
     return _BUILTINS.get(number, f"builtin operator {number}")
 
 
@@ -109,13 +105,13 @@ def _as_declared(result: Any, declared: Tensor) -> Any:
     raise ModelError(f"{declared.name!r} is declared as {declared.dtype}, but its node gives {result.dtype}")
 
 
-class _Subgraph(reading.Walk):
+class Subgraph(reading.Walk):
     def __init__(self, model: tflite.Model, index: int) -> None:
         super().__init__()
         self.model = model
         self.record = entry(model, "Subgraphs", index)
         limits.require_at_most(self.record.TensorsLength(), 4 * limits.MAX_NODES, "tensors")
-        self.tensors = dict(enumerate(Tensor(model, one) for one in _entries(self.record, "Tensors")))
+        self.tensors = dict(enumerate(Tensor(model, one) for one in entries(self.record, "Tensors")))
         self.inputs: list[int] = vector(self.record.InputsAsNumpy()).tolist()
         self.results: list[int] = vector(self.record.OutputsAsNumpy()).tolist()
         self.latest: dict[int, int] = {}  # for each variable that a node changes, the index of its last value
@@ -130,11 +126,11 @@ class _Subgraph(reading.Walk):
         """The inputs and the outputs."""
         if signature is None:
             return [{self.tensor(index).name: index for index in end} for end in (self.inputs, self.results)]
-        maps = [_entries(signature, field) for field in ("Inputs", "Outputs")]
-        return [{_text(one.Name()): one.TensorIndex() for one in pairs} for pairs in maps]
+        maps = [entries(signature, field) for field in ("Inputs", "Outputs")]
+        return [{text(one.Name()): one.TensorIndex() for one in pairs} for pairs in maps]
 
     def _call(self, index: int, arguments: Sequence[Value]) -> list[Value]:
-        callee = _Subgraph(self.model, index)
+        callee = Subgraph(self.model, index)
         callee.values.update(zip(callee.inputs, arguments, strict=True))
         try:
             return callee.outputs(callee.nodes(), callee.results)
@@ -171,9 +167,9 @@ class _Subgraph(reading.Walk):
 
     def nodes(self) -> list[Node]:
         """TFLite's operations have no names of their own, so each goes by that of its first output."""
-        names = [_operator_name(code) for code in _entries(self.model, "OperatorCodes")]
+        names = [_operator_name(code) for code in entries(self.model, "OperatorCodes")]
         nodes = []
-        for record in _entries(self.record, "Operators"):
+        for record in entries(self.record, "Operators"):
             inputs = [None if index == -1 else index for index in vector(record.InputsAsNumpy()).tolist()]
             outputs = vector(record.OutputsAsNumpy()).tolist()
             name = self.tensor(outputs[0]).name if outputs else ""

@@ -13,7 +13,7 @@ from kernlet.core import dtypes as dt
 from kernlet.core.errors import ModelError, UnsupportedError, ValidationError
 from kernlet.core.info import MAX_RANK
 from kernlet.core.quant import Quant
-from kernlet.formats.reading import dense_zeros
+from kernlet.formats.reading import dense_zeros, unpacked
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 
@@ -47,6 +47,14 @@ def entry(record: Any, field: str, index: int) -> Any:
     return getattr(record, field)(index)
 
 
+def entries(record: Any, field: str) -> list[Any]:
+    return [getattr(record, field)(index) for index in range(getattr(record, field + "Length")())]
+
+
+def text(raw: bytes | None) -> str:
+    return (raw or b"").decode(errors="replace")
+
+
 def data_type(code: int) -> dt.DType:
     name = _TYPES.get(code, f"number {code}")
     if name.lower() not in dt.BY_NAME:
@@ -56,12 +64,12 @@ def data_type(code: int) -> dt.DType:
 
 class Tensor:
     def __init__(self, model: tflite.Model, record: tflite.Tensor) -> None:
-        self._model, self._record = model, record
-        self.name: str = (record.Name() or b"").decode(errors="replace")
+        self._model, self.record = model, record
+        self.name: str = text(record.Name())
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        shape = vector(self._record.ShapeAsNumpy())
+        shape = vector(self.record.ShapeAsNumpy())
         if len(shape) > MAX_RANK or shape.min(initial=0) < 0:
             raise ModelError(
                 f"{self.name!r} has the shape {shape}, expected at most {MAX_RANK} sizes of 0 or more"
@@ -70,28 +78,28 @@ class Tensor:
 
     @property
     def varying_axes(self) -> list[int]:
-        return np.flatnonzero(vector(self._record.ShapeSignatureAsNumpy()) == -1).tolist()
+        return np.flatnonzero(vector(self.record.ShapeSignatureAsNumpy()) == -1).tolist()
 
     @property
     def is_variable(self) -> bool:
-        return self._record.IsVariable()
+        return self.record.IsVariable()
 
     @property
     def is_complex(self) -> bool:
-        return self._record.Type() == tflite.TensorType.COMPLEX64
+        return self.record.Type() == tflite.TensorType.COMPLEX64
 
     @cached_property
     def _is_packed(self) -> bool:
         """Constants of four bits, two to a byte, which are widened on reading."""
-        return self._record.Type() == tflite.TensorType.INT4 and len(self._bytes) > 0
+        return self.record.Type() == tflite.TensorType.INT4 and len(self.data) > 0
 
     @cached_property
     def dtype(self) -> dt.DType:
-        return dt.int8 if self._is_packed else data_type(self._record.Type())
+        return dt.int8 if self._is_packed else data_type(self.record.Type())
 
     @cached_property
     def quant(self) -> Quant | None:
-        record = self._record.Quantization()
+        record = self.record.Quantization()
         if record is None:
             return None
         if scheme := record.DetailsType():
@@ -113,19 +121,19 @@ class Tensor:
         return quant
 
     @cached_property
-    def _bytes(self) -> np.ndarray:
-        if has_field(self._record, _EXTERNAL_BUFFER_FIELD):
+    def data(self) -> np.ndarray:
+        if has_field(self.record, _EXTERNAL_BUFFER_FIELD):
             raise UnsupportedError("weights in an external buffer")
-        if self._record.Buffer() == 0:  # the empty buffer, by convention
+        if self.record.Buffer() == 0:  # the empty buffer, by convention
             return np.zeros(0, np.uint8)
-        buffer = entry(self._model, "Buffers", self._record.Buffer())
+        buffer = entry(self._model, "Buffers", self.record.Buffer())
         if buffer.Offset() > 1:  # large files keep their weights behind the flatbuffer
             return np.frombuffer(self._model._tab.Bytes, np.uint8, buffer.Size(), buffer.Offset())
         return vector(buffer.DataAsNumpy()).view(np.uint8)
 
     def constant(self) -> Value:
-        dtype, quant, data = self.dtype, self.quant, self._bytes
-        sparsity = self._record.Sparsity()
+        dtype, quant, data = self.dtype, self.quant, self.data
+        sparsity = self.record.Sparsity()
         places = None if sparsity is None else _sparse_places(sparsity, self.shape, 2 * len(data))
         count = math.prod(self.shape) if places is None else len(places[0])
         expected = (count + 1) // 2 if self._is_packed else count * dtype.size
@@ -134,8 +142,7 @@ class Tensor:
                 f"{self.name!r} has {len(data)} bytes, expected {expected} for {dtype}{list(self.shape)}"
             )
         if self._is_packed:
-            nibbles = data.view(np.int8)
-            values = np.stack([nibbles << 4 >> 4, nibbles >> 4], axis=1).ravel()[:count]
+            values = unpacked(data.view(np.int8), count)
         else:
             values = data[:expected] != 0 if dtype is dt.bool_ else data[:expected].view(dtype.numpy)
         if places is None:
