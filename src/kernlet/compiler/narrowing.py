@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from kernlet.compiler.integers import Viewed
+from kernlet.compiler.viewed import Viewed
 from kernlet.graph import fold
 from kernlet.graph import primitives as p
 from kernlet.graph.tracing import is_shared

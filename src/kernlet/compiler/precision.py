@@ -8,8 +8,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from kernlet.compiler.integers import Viewed
 from kernlet.compiler.ownership import Ownership, widens
+from kernlet.compiler.viewed import Viewed
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.graph import primitives as p

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernlet.compiler.integers import Viewed
+from kernlet.compiler.viewed import Viewed
 from kernlet.core import dtypes as dt
 from kernlet.graph import fold
 from kernlet.graph import primitives as p

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from kernlet.compiler.integers import Viewed
 from kernlet.compiler.lazy import Rearrangement, backward
+from kernlet.compiler.viewed import Viewed
 from kernlet.core import sizes
 from kernlet.core.strided import Strided
 from kernlet.graph import fold
