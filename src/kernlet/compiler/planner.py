@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
-import numpy as np
-
-from kernlet.backends.device import ARENA, CONSTANTS, FIRST_OPERAND, Device
+from kernlet.backends.device import Device
 from kernlet.compiler import (
     attention,
     chains,
@@ -28,20 +25,19 @@ from kernlet.compiler import (
     siblings,
     tables,
 )
+from kernlet.compiler.assembly import Assembly, in_place
 from kernlet.compiler.fuse import Fusion
 from kernlet.compiler.staging import Staging
 from kernlet.core import cache, debug, limits, sizes
 from kernlet.core.dtypes import DType
-from kernlet.core.sizes import Expr, Size
+from kernlet.core.sizes import Expr
 from kernlet.core.strided import Strided
 from kernlet.graph.tracing import Allowance, Graph, require, tracing
 from kernlet.graph.value import Value
-from kernlet.ir.outline import outline
 from kernlet.ir.target import Target
 from kernlet.kernels.emitter import Built
-from kernlet.kernels.terms import Contraction, Job, Storage
-from kernlet.runtime.plan import ALIGNMENT, Check, Plan, Port, Step, Temporary
-from kernlet.runtime.size_table import SizeTable
+from kernlet.kernels.terms import Job, Rows
+from kernlet.runtime.plan import Check, Plan, Port
 
 Rule = Callable[[Value], Value | None]
 
@@ -103,7 +99,7 @@ def schedule(
         if target.work_groups and "chains" not in without:
             jobs = chains.joined(jobs, target)
         for job in jobs:
-            count = sizes.product(job.anchor.shape if hasattr(job.anchor, "shape") else job.shape)
+            count = sizes.product(job.anchor.shape if isinstance(job.anchor, Rows) else job.shape)
             most, place = (2**31, "a GPU") if target.work_groups else (limits.MAX_ELEMENTS, "a CPU")
             message = "got a tensor of {} elements, expected fewer than {} on {}"
             require(sizes.less(count, most), message, count, most, place)
@@ -131,52 +127,8 @@ def plan(
     start = time.perf_counter()
     whole, messages = faults.reported(graph)
     scheduled = schedule(whole, device.target, views, without, half)
-    table, constants = SizeTable(), _Constants()
-    sources: dict[str, int] = {}
-    numbers: dict[object, int] = {}
-    temporaries: dict[Storage, Temporary] = {}
-    needed: dict[Storage, Size] = {}
-    positions: dict[Storage, int] = {}
-    steps: list[Step] = []
-    for job, built, (operations, traffic) in _launched(scheduled):
-        buffers = []
-        for storage in built.storages:
-            if storage.slot == ARENA:
-                first = temporaries[storage].first if storage in temporaries else len(steps)
-                # What only a loop of no steps would use takes no memory.
-                runs = 1 if job.repeats is None else sizes.less(0, job.repeats)
-                needed[storage] = sizes.either(needed.get(storage, runs), runs)
-                temporaries[storage] = Temporary(
-                    table.add(storage.nbytes * needed[storage]), first, len(steps)
-                )
-                buffers.append((ARENA, positions.setdefault(storage, len(positions))))
-            else:
-                buffers.append((storage.slot, constants.place(storage) if storage.slot == CONSTANTS else 0))
-        kernel = built.kernel
-        if id(kernel) not in numbers:
-            key = outline(kernel) if device.target.work_groups else id(kernel)  # a CPU's printer is as quick
-            if key not in numbers:
-                numbers[key] = sources.setdefault(device.generate(kernel), len(sources))
-            numbers[id(kernel)] = numbers[key]
-        references = [table.add(size) for size in kernel.sizes]
-        steps.append(
-            Step(
-                built.name,
-                numbers[id(kernel)],
-                table.add(kernel.tasks),
-                kernel.group_size,
-                table.add(built.work),
-                buffers,
-                references,
-                [table.add(storage.nbytes) for storage in built.storages],
-                table.add(operations),
-                table.add(traffic),
-                None if job.repeats is None else table.add(job.repeats),
-                job.anchor.x.dtype.name if isinstance(job.anchor, Contraction) else "",
-                built.origins,
-            )
-        )
-
+    assembly = Assembly(scheduled, device)
+    table, sources, steps = assembly.table, assembly.sources, assembly.steps
     generated = time.perf_counter()
     code = (
         cache.remembered(
@@ -200,7 +152,7 @@ def plan(
             return [detail(part) for part in item]
         return table.add(item) if isinstance(item, int | Expr) else str(item)
 
-    in_place = _in_place([job for job, _ in scheduled], len(whole.inputs), len(whole.outputs))
+    pairs = in_place([job for job, _ in scheduled], len(whole.inputs), len(whole.outputs))
     return Plan(
         inputs=[port(*item) for item in graph.inputs.items()],
         outputs=[port(*item) for item in graph.outputs.items()],
@@ -209,12 +161,12 @@ def plan(
             for condition, check in graph.checks.items()
         ],
         steps=steps,
-        temporaries=_kept_through_loops(list(temporaries.values()), steps),
-        in_place=[(i, o) for i, o in in_place if i < len(graph.inputs) and o < len(graph.outputs)],
+        temporaries=assembly.temporaries,
+        in_place=[(i, o) for i, o in pairs if i < len(graph.inputs) and o < len(graph.outputs)],
         sizes=table.entries,
         faults=messages,
         code=code,
-        constants=constants.joined(),
+        constants=assembly.constants.joined(),
     )
 
 
@@ -222,67 +174,3 @@ def _port(name: str, value: Value, positions: list[int]) -> Port:
     quant = value.quant and (value.quant.scale, value.quant.zero_point, value.quant.axis)
     shown = [size if isinstance(size, int) else repr(size) for size in value.shape]
     return Port(name, shown, positions, value.dtype.name, quant)
-
-
-def _kept_through_loops(temporaries: list[Temporary], steps: list[Step]) -> list[Temporary]:
-    """What a loop's body reads from outside, its next step reads again."""
-    end = 0
-    for count, body in itertools.groupby(steps, lambda step: step.repeats):
-        start, end = end, end + len(list(body))
-        if count is not None:
-            temporaries = [
-                t._replace(last=end - 1) if t.first < start <= t.last < end else t for t in temporaries
-            ]
-    return temporaries
-
-
-def _launched(scheduled: list[tuple[Job, list[Built]]]) -> Iterator[tuple[Job, Built, list[Size]]]:
-    """The kernels that may have tasks. The last of a job's that runs is credited with the job's demands."""
-    for job, kernels in scheduled:
-        for position, built in enumerate(kernels):
-            is_last = sizes.product(sizes.equal(later.kernel.tasks, 0) for later in kernels[position + 1 :])
-            if built.kernel.tasks != 0:
-                yield job, built, [amount * is_last for amount in lower.demands(job)]
-
-
-class _Constants:
-    def __init__(self) -> None:
-        self._offsets: dict[Storage, int] = {}
-        self._end = 0
-
-    def place(self, storage: Storage) -> int:
-        if storage not in self._offsets:
-            assert storage.contents is not None
-            self._offsets[storage] = self._end
-            self._end += storage.contents.nbytes + -storage.contents.nbytes % ALIGNMENT
-        return self._offsets[storage]
-
-    def joined(self) -> np.ndarray:
-        limits.require_memory(self._end, "the weights")
-        memory = np.zeros(self._end + 2 * ALIGNMENT, np.uint8)
-        memory = memory[-memory.ctypes.data % ALIGNMENT :][: self._end + ALIGNMENT]
-        for storage, offset in self._offsets.items():
-            assert storage.contents is not None
-            memory[offset : offset + storage.contents.nbytes] = storage.contents.reshape(-1).view(np.uint8)
-        return memory
-
-
-def _in_place(jobs: list[Job], inputs: int, outputs: int) -> list[tuple[int, int]]:
-    """The inputs and outputs that may be the same memory: no element is read after it is overwritten."""
-    first_write: dict[int, int] = {}  # by slot: the position of a job
-    free_from: dict[int, int] = {}  # and that of the first job which may write over it
-    for position, job in enumerate(jobs):
-        first_write.setdefault(job.out.attr.slot, position)
-        for load in lower.reads(job):
-            same_element = (
-                job.anchor is None
-                and not load.args
-                and load.view == job.out.view
-                and load.dtype.size == job.out.dtype.size
-            )
-            free_from[load.attr.slot] = max(free_from.get(load.attr.slot, 0), position + (not same_element))
-    return [
-        (i, o)
-        for i, o in itertools.product(range(inputs), range(outputs))
-        if free_from.get(FIRST_OPERAND + i, 0) <= first_write.get(FIRST_OPERAND + inputs + o, len(jobs))
-    ]
