@@ -27,12 +27,10 @@ def goes_through(root: Term, shape: Shape, storage: Storage) -> bool:
 
 def joined(jobs: list[Job], can_join: Callable[[Job, Job, Job], bool]) -> list[Job]:
     """A product, a function of its rows and a product of those become one job, if nothing else reads them."""
-    readers: dict[Storage, set[int]] = defaultdict(set)
+    readers = lower.readers(jobs)
     writers: dict[Storage, set[int]] = defaultdict(set)
     for position, job in enumerate(jobs):
         writers[job.out.attr].add(position)
-        for load in lower.reads(job):
-            readers[load.attr].add(position)
 
     def only_reader(job: Job) -> int | None:
         storage = job.out.attr

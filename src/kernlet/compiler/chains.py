@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import replace
 
 from kernlet.backends.device import ARENA
@@ -12,7 +11,7 @@ from kernlet.core import sizes
 from kernlet.ir.target import Target
 from kernlet.kernels import terms
 from kernlet.kernels.gpu.chain import can_chain_layers
-from kernlet.kernels.terms import Job, Storage
+from kernlet.kernels.terms import Job
 
 
 def _continues(chain: list[Job], job: Job, target: Target) -> bool:
@@ -37,11 +36,9 @@ def _continues(chain: list[Job], job: Job, target: Target) -> bool:
 
 
 def joined(jobs: list[Job], target: Target) -> list[Job]:
-    readers: dict[Storage, set[int]] = defaultdict(set)
+    readers = lower.readers(jobs)
     chains: list[list[Job]] = []
-    for position, job in enumerate(jobs):
-        for load in lower.reads(job):
-            readers[load.attr].add(position)
+    for job in jobs:
         if chains and _continues(chains[-1], job, target):
             chains[-1].append(job)
         else:

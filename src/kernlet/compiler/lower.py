@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -108,11 +109,20 @@ def kernels(job: Job, target: Target) -> list[Built]:
 
 def reads(job: Job) -> list[Term]:
     """Every load of the job."""
-    parts = vars(job.anchor).values() if hasattr(job.anchor, "__dict__") else ()
+    parts = vars(job.anchor).values() if isinstance(job.anchor, Contraction) else ()
     source = getattr(job.anchor, "source", None)
     earlier = reads(replace(job, anchor=source)) if isinstance(source, Contraction) else []
     earlier += [load for other in job.earlier for load in reads(other)]
     return [*earlier, *terms.loads(job.term, *(part for part in parts if isinstance(part, Term)))]
+
+
+def readers(jobs: list[Job]) -> dict[Storage, set[int]]:
+    """The positions of the jobs that read each storage, which may be none."""
+    found: dict[Storage, set[int]] = defaultdict(set)
+    for position, job in enumerate(jobs):
+        for load in reads(job):
+            found[load.attr].add(position)
+    return found
 
 
 def demands(job: Job) -> tuple[Size, Size]:
@@ -151,7 +161,7 @@ def _within_allocations(job: Job, target: Target) -> tuple[list[Job], Job]:
         )
 
     anchor = job.anchor
-    if hasattr(anchor, "__dict__"):
+    if isinstance(anchor, Contraction):
         anchor = replace(
             anchor,
             **{name: redirected(part) for name, part in vars(anchor).items() if isinstance(part, Term)},

@@ -80,9 +80,7 @@ FUNCTIONS: dict[str, Function] = {
     "shift_right": Function(np.right_shift),
     "where": Function(np.where, sizes.select),  # the first operand is bool
     "cast": Function(lambda a: a, lambda a: a),  # to the Value's type; floats truncate and saturate
-    "unfolded": Function(
-        lambda a: None, cost=0
-    ),  # itself; a constant stays as it is, and is read at run time
+    "unfolded": Function(lambda a: None, cost=0),  # itself, but a constant is then read at run time
     "bitcast": Function(lambda a: None, cost=0),  # the same bits in the Value's type, where either is a float
     "floor": Function(np.floor),
     "rint": Function(np.rint),

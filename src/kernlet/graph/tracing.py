@@ -57,9 +57,7 @@ class Graph:
     symbols: list[str] = field(default_factory=list)  # those that Actions tell
     allowance: Allowance = field(default_factory=Allowance)
     bodies: int = 0  # how many graphs were built within it
-    wanted_early: list[str] = field(
-        default_factory=list
-    )  # inputs whose contents a reader could not do without
+    wanted_early: list[str] = field(default_factory=list)  # inputs whose contents a reader needed
 
     def scopes(self) -> list[Graph]:
         """This graph and those around it, outwards."""

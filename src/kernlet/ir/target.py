@@ -25,8 +25,8 @@ class Target:
     max_group_size: int = 128
     shared_bytes: int = 16 << 10
     unit_shared_bytes: int = 16 << 10  # of all the groups that a compute unit runs at once
+    unit_registers: int = 65536  # 32-bit ones, likewise
     max_allocations: int = 1 << 30  # distinct `Buffer.allocation`s in one kernel
-    max_buffers: int = 64  # pointer arguments of one kernel
     max_kernel_bytes: int = 1 << 62  # of one allocation, that a kernel can address
     stretch_bytes: int = 0  # consecutive ones that a group should take where it only streams
     stores_words: bool = False  # and parts of one only by atomic operations

@@ -233,7 +233,7 @@ class Point:
 
     # Padding and windows
 
-    def _guarded(self, guard: Term) -> tuple[Instr, Instr]:
+    def guarded(self, guard: Term) -> tuple[Instr, Instr]:
         """Which lanes are inside, and the body's value in those."""
         inner = self._inner()
         inside = self.b.const(True, dt.bool_)
@@ -272,12 +272,12 @@ class Point:
     def _evaluate_guard(self, term: Term) -> Instr:
         body, fill = term.args[0], self.evaluate(term.args[1])
         if self.b.target.work_groups or all(self.step(view) == 0 for view in terms.views(*term.args[2:])):
-            return self.b.select(*self._guarded(term), fill)
+            return self.b.select(*self.guarded(term), fill)
         value = self.b.var(self.b.value(fill, lanes=self.lanes))
         with self.b.when(self._all_inside(term)):
             value.set(self._inner().evaluate(body))
         with self.b.otherwise():
-            value.set(self.b.select(*self._inner()._guarded(term), fill))
+            value.set(self.b.select(*self._inner().guarded(term), fill))
         return value.get()
 
     def _evaluate_window(self, term: Term) -> Instr:
@@ -297,7 +297,7 @@ class Point:
 
         def element(taps: Sequence[Operand], number: Operand) -> State:
             point = self._inner(*taps)
-            inside, value = point._guarded(body) if body.op == "margin" else (None, point.evaluate(body))
+            inside, value = point.guarded(body) if body.op == "margin" else (None, point.evaluate(body))
             state = reducer.element(b.value(value, lanes=self.lanes), lambda: b.value(number), inside)
             # Padding must lose even a tie with the identity.
             return (

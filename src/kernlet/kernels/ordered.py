@@ -1,4 +1,4 @@
-"""Connects the nodes of `graph.ordered` to their skeletons."""
+"""Connects the nodes of `graph.ordered` and `graph.suppression` to their skeletons."""
 
 from __future__ import annotations
 

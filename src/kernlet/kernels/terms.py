@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,8 +98,8 @@ class Job:
     shape: Shape
     term: Term
     out: Term
-    anchor: Any = field(default=None)  # Rows, a Contraction, or None
-    earlier: tuple[Job, ...] = ()  # whose results only this job needs, and which its kernel does as well
+    anchor: Any = None  # Rows, a Contraction, an Ordered, or None for a map
+    earlier: tuple[Job, ...] = ()  # that lead up to this job, and which its kernel does as well
     repeats: Size | None = None  # the number of steps of the loop whose body it is in
     is_shared: bool = False  # for an earlier one: that other jobs need its result after all
 

@@ -1,4 +1,4 @@
-"""Pins down arithmetic that shading languages leave loose. Both rewrites follow `WidenNarrowIntegers`."""
+"""Pins down arithmetic that shading languages leave loose. These rewrites follow `WidenNarrowIntegers`."""
 
 from __future__ import annotations
 

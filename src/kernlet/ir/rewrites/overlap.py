@@ -11,7 +11,6 @@ from kernlet.ir.nodes import Instr, Kernel
 from kernlet.ir.rewrites.replay import LOADS, ORDERED, STORES, walk
 from kernlet.ir.target import Target
 
-_UNIT_REGISTERS = 65536
 _FEW_WORDS = 8
 
 
@@ -33,7 +32,8 @@ def with_wait(kernel: Kernel, target: Target) -> Kernel:
     body = kernel.body
     first = next((n for n, statement in enumerate(body) if _must_wait(statement)), len(body))
     groups = max(sizes.guess(sizes.ceil_div(kernel.tasks, target.compute_units)), 1)
-    room = max(min(target.registers, _UNIT_REGISTERS // (groups * kernel.group_size)) * 5 // 8, _FEW_WORDS)
+    registers = min(target.registers, target.unit_registers // (groups * kernel.group_size))
+    room = max(registers * 5 // 8, _FEW_WORDS)
     late: set[Instr] = set()
     movable: list[Instr] = []
     early: set[Instr] = set()

@@ -66,9 +66,7 @@ def copied(
         pitch = columns = (width - 1) * stride_x + reach_x
         first_row = start // divisor * stride_y
         rows = b.select(start < stop, (stop - 1) // divisor * stride_y + reach_y - first_row, 0)
-    scratch, origin = thread_scratch(
-        b, most_rows * pitch * depth + 64, spec.x
-    )  # the last vector may overhang
+    scratch, origin = thread_scratch(b, most_rows * pitch * depth + 64, spec.x)  # a vector may overhang
     corner = origin - first_row * (pitch * depth) - first_column * depth
     band = Band(b.buffer_of(scratch, spec.x.dtype), corner, pitch * depth, depth)
 

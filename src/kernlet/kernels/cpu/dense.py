@@ -40,9 +40,8 @@ from kernlet.kernels.terms import Contraction, Job, Term
 from kernlet.kernels.words import Words
 
 _TASKS_PER_THREAD = 4
-_FEWEST_TILES = (
-    16  # in a band, times the threads: few threads gain less from balance than from reusing weights
-)
+# In a band, times the threads: few threads gain less from balance than from reusing weights.
+_FEWEST_TILES = 16
 _FEW_PIXELS = 4
 
 

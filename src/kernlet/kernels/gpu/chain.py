@@ -15,11 +15,11 @@ from typing import NamedTuple
 from kernlet.core import sizes
 from kernlet.ir.nodes import Buffer, Instr, Operand
 from kernlet.ir.target import Target
-from kernlet.ir.warps import matrix_name
+from kernlet.ir.warps import WARP, matrix_name
 from kernlet.kernels import choices, normalize, terms
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.gpu import budget, dense, depthwise
-from kernlet.kernels.gpu.operands import CHANNELS, as_product, result_point
+from kernlet.kernels.gpu.operands import CHANNELS, as_product, clamped, result_point
 from kernlet.kernels.gpu.tiles import Tile
 from kernlet.kernels.terms import Contraction, Job, Term
 
@@ -28,7 +28,6 @@ _ROWS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96)
 _MOST_PIXELS = 8  # of a work-item
 _TRIPS_AHEAD = 4  # whose weights are loaded together, the first while the layer before still runs
 _MOST_CYCLES = 10500  # twice that after a depthwise layer, which separate kernels would compute repeatedly
-_WARP = 32
 
 
 class _Layer(NamedTuple):
@@ -127,7 +126,7 @@ def _tiles(layer: _Layer, rows: int, group_size: int) -> Iterator[Tile]:
 
 def _needs(layer: _Layer, tile: Tile) -> tuple[float, float]:
     """The cycles that a group issues instructions in, and those that one of its work-items takes."""
-    warps, trips = -(-tile.group_size // _WARP), -(-layer.steps // tile.team_size)
+    warps, trips = -(-tile.group_size // WARP), -(-layer.steps // tile.team_size)
     issuing = warps * (trips * layer.step_words * (0.57 * tile.pixels + 4.2) + 1.3 * tile.pixels)
     summing = trips * (100 + 24 * layer.step_words * tile.pixels)
     return issuing, summing + 18 * math.sqrt(tile.team_size) + 150 * -(-tile.pixels // tile.team_size)
@@ -215,7 +214,7 @@ class _Stage(dense.Nest):
             self._put(row, vector, given)
 
     def _pixel(self, row: Instr) -> Instr:
-        return self._clamped(self.first_pixel + row, self.product.pixels, self.tile.rows)
+        return clamped(self.first_pixel + row, self.product.pixels, self.tile.rows)
 
     def _put(self, row: Instr, vector: Instr, given: dict[Term, Instr]) -> None:
         """Writes a vector of the layer's input to shared memory."""

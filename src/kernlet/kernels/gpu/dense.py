@@ -21,7 +21,14 @@ from kernlet.ir.target import Target
 from kernlet.kernels import terms
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.gpu import budget, depthwise
-from kernlet.kernels.gpu.operands import CHANNELS, as_product, input_point, result_point, weights_vector
+from kernlet.kernels.gpu.operands import (
+    CHANNELS,
+    as_product,
+    clamped,
+    input_point,
+    result_point,
+    weights_vector,
+)
 from kernlet.kernels.gpu.tiles import Tile
 from kernlet.kernels.terms import Contraction, Job, Term
 from kernlet.kernels.words import Words, permute_last, split_axis
@@ -181,12 +188,9 @@ class Nest:
 
     # Operands in global memory. Past the end, rows and columns repeat; steps that are not `live` are 0.
 
-    def _clamped(self, position: Instr, count: Size, multiple: int) -> Instr:
-        return position if sizes.divides(multiple, count) else self.b.min(position, count - 1)
-
     def _input(self, row: Instr, step: Instr, live: Instr | None) -> Instr:
         b, product, spec = self.b, self.product, self.product.spec
-        row = self._clamped(self.first_pixel + row, product.pixels, self.tile.rows)
+        row = clamped(self.first_pixel + row, product.pixels, self.tile.rows)
         pixel = [*self.image, *b.unravel(row, product.pixel_shape)]
         *tap, depth_step = b.unravel(step, (*spec.taps, sizes.maximum(product.depth_steps, 1)))
         lanes = product.step_elements
@@ -205,7 +209,7 @@ class Nest:
 
     def _weights(self, word: Instr, column: Instr, live: Instr | None) -> Instr:
         product = self.product
-        vector = self._clamped(self.first_vector + column, product.vectors, self.tile.columns)
+        vector = clamped(self.first_vector + column, product.vectors, self.tile.columns)
         lanes = CHANNELS * product.words.depth
         at = word * product.vectors + vector
         return self._as_words(weights_vector(self.b, product.spec, self.image, at, lanes, live))

@@ -166,9 +166,8 @@ def _over_planes(
         point.store(job.out, point.evaluate(job.term))
     element = (b.id("group") - groups) * size + item + vectors * lanes
     with b.when((b.id("group") >= groups) & (element < count)):
-        last = Point(
-            b, b.unravel(b.var(element).get(), job.shape)
-        )  # a variable keeps this work in the branch
+        # A variable keeps this work in the branch.
+        last = Point(b, b.unravel(b.var(element).get(), job.shape))
         last.store(job.out, last.evaluate(job.term))
     is_short = sizes.less(2 * (above + below), size)
     return _built(b, job, condition * is_short * sizes.less(lanes + reaches[1].halo - 1, width))

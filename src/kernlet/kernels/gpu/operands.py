@@ -17,6 +17,16 @@ from kernlet.kernels.terms import Contraction, Term
 CHANNELS = 4  # of the result, in one vector
 
 
+def below(position: Instr, count: Size, multiple: int) -> Instr | None:
+    """Whether a position in one of the blocks of `multiple` that cover `count` exists. None if all do."""
+    return None if sizes.divides(multiple, count) else position < count
+
+
+def clamped(position: Instr, count: Size, multiple: int) -> Instr:
+    """The same position, or else the last that exists."""
+    return position if sizes.divides(multiple, count) else position.builder.min(position, count - 1)
+
+
 def lanes_below(b: Emitter, first: Operand, lanes: int, limit: Size) -> Instr | None:
     """The mask of a vector that starts at a multiple of `lanes`. None if all such vectors are whole."""
     return None if sizes.divides(lanes, limit) else b.value(first) + b.iota(lanes) < limit

@@ -113,7 +113,7 @@ class Runs:
         (body,) = self.window.args
         if body.op != "margin":
             return point.vector(body)
-        inside, value = point._guarded(body)
+        inside, value = point.guarded(body)
         value = self.b.value(value, lanes=point.lanes)
         if self.reducer.op == "sum" and _keeps_zero(body.args[0], self.rank):
             return value

@@ -9,7 +9,7 @@ from kernlet.core import dtypes as dt
 from kernlet.core import sizes
 from kernlet.ir.nodes import Instr
 from kernlet.kernels.gpu.dense import Nest
-from kernlet.kernels.gpu.operands import CHANNELS
+from kernlet.kernels.gpu.operands import CHANNELS, clamped
 
 
 class _Piece(NamedTuple):
@@ -93,8 +93,8 @@ class StagedNest(Nest):
         live = b.size(steps) > 0 if first is None and not sizes.at_most(1, steps) else None
         start, never = b.value(0) if first is None else first, b.const(False, dt.bool_)
 
-        def clamped(step: Instr) -> Instr:
-            return self._clamped(start + step, steps, tile.slab)
+        def existing(step: Instr) -> Instr:
+            return clamped(start + step, steps, tile.slab)
 
         together = CHANNELS if tile.transposes else 1
         count = tile.rows // together
@@ -102,7 +102,7 @@ class StagedNest(Nest):
         for number, step in self._shares(count, tile.slab):
             top = number + number // tile.down * (tile.down * (together - 1))
             rows = [top + pixel * tile.down for pixel in range(together)]
-            vectors = [self._input(row, clamped(step), live) for row in rows]
+            vectors = [self._input(row, existing(step), live) for row in rows]
             for row, vector in zip(rows, _transposed(vectors) if tile.transposes else vectors, strict=True):
                 yield _Piece(self._input_position(step, row), step, vector, is_spare)
         for word, column in self._shares(tile.slab * CHANNELS, tile.columns):

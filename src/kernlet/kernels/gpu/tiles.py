@@ -9,15 +9,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernlet.ir.target import Target
+from kernlet.ir.warps import WARP
 from kernlet.kernels.gpu import budget
 from kernlet.kernels.gpu.operands import CHANNELS
 
 _SHAPES = ((1, 1), (2, 1), (4, 1), (2, 2), (4, 2), (8, 1), (8, 2), (8, 4))  # of a work-item's results
 _POWERS = tuple(1 << n for n in range(9))
-_REGISTERS = 65536  # of a compute unit
 _MOST_SUMS = 4096  # vectors in a group
 _MOST_SHALLOW_SUMS = 16  # vectors of a work-item: more gain only from the deepest slabs
-_WARP = 32
 
 
 class Problem(NamedTuple):
@@ -121,7 +120,7 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     """A soft maximum of what four resources need. The constants are fitted to times on an NVIDIA H100."""
     images, pixels, vectors, steps, step_words, word_bytes, has_taps, source_taps = problem
     groups = -(-images * -(-pixels // tile.rows) * -(-vectors // tile.columns) // target.compute_units)
-    warps, parts = groups * -(-tile.group_size // _WARP), tile.pixels * tile.vectors
+    warps, parts = groups * -(-tile.group_size // WARP), tile.pixels * tile.vectors
     at_once = max(tile.staged_steps, 1)
     waits = -(-steps // (tile.team_size * at_once))
     trips = waits * at_once
@@ -142,12 +141,12 @@ def cycles(problem: Problem, tile: Tile, target: Target) -> float:
     lines = tile.rows * (1 + 11 / min(input_run, 8)) * max(source_taps // 3, 1)
     lines += tile.columns * CHANNELS * (1 + 11 / min(weights_run, 8))
     by_shared = target.unit_shared_bytes // max(tile.shared_words * word_bytes, 1)
-    resident = max(min(_REGISTERS // (registers * tile.group_size), by_shared), 1)
+    resident = max(min(target.unit_registers // (registers * tile.group_size), by_shared), 1)
     rounds = -(-groups // resident)
     # Few warps leave one another's waits unfilled, as do a group that is alone and a short last round.
     stalls = (
         1
-        + 1.9 * _WARP / (min(resident, groups) * tile.group_size)
+        + 1.9 * WARP / (min(resident, groups) * tile.group_size)
         + 0.13 * (resident == tile.sides == 1 < groups)
     )
     stalls += 0.25 * (rounds * resident / groups - 1) * (rounds > 1)

@@ -16,8 +16,8 @@ from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.warps import QUAD, WARP
 from kernlet.kernels import terms
 from kernlet.kernels.emitter import Emitter, Point
-from kernlet.kernels.gpu.operands import as_product, both, lanes_below
-from kernlet.kernels.warps.product import Product, below, clamped
+from kernlet.kernels.gpu.operands import as_product, below, both, clamped, lanes_below
+from kernlet.kernels.warps.product import Product
 from kernlet.kernels.warps.tiles import FILTERS, PIXELS, Tile
 
 _MOST_SUMS_BESIDE_OPERANDS = 64  # of a work-item; with more, it reads what the epilogue needs at the end

@@ -22,13 +22,21 @@ from kernlet.ir.target import Target
 from kernlet.kernels import terms
 from kernlet.kernels.emitter import Built, Point
 from kernlet.kernels.gpu import ladder
-from kernlet.kernels.gpu.operands import CHANNELS, as_product, both, input_point, weights_vector
+from kernlet.kernels.gpu.operands import (
+    CHANNELS,
+    as_product,
+    below,
+    both,
+    clamped,
+    input_point,
+    weights_vector,
+)
 from kernlet.kernels.terms import Contraction, Job, Storage, Term
 from kernlet.kernels.warps import patches
 from kernlet.kernels.warps.direct import Sums
 from kernlet.kernels.warps.held import HoldingEmitter
 from kernlet.kernels.warps.patches import Patch
-from kernlet.kernels.warps.product import Product, below, clamped, read
+from kernlet.kernels.warps.product import Product, read
 
 
 def _held_part(x: Term) -> Term:

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 
 from kernlet.core import dtypes as dt
 from kernlet.core import sizes
-from kernlet.core.sizes import Size
 from kernlet.graph import primitives as p
 from kernlet.graph.value import Value
 from kernlet.ir.intrinsics import pack
@@ -19,7 +18,7 @@ from kernlet.ir.nodes import Instr, Operand
 from kernlet.ir.warps import QUAD
 from kernlet.kernels import normalize
 from kernlet.kernels.emitter import Emitter, Point
-from kernlet.kernels.gpu.operands import both, input_point, lanes_below
+from kernlet.kernels.gpu.operands import below, both, clamped, input_point, lanes_below
 from kernlet.kernels.terms import UNPACKED, Contraction, Job, Term
 from kernlet.kernels.words import permute_last, split_axis
 
@@ -36,16 +35,6 @@ def packed(w: Value) -> Value:
     *_, steps, _, pairs, _ = w.shape
     w = p.reshape(w, (*leading, steps, QUAD, 2, 2, per_word, pairs, 2))
     return permute_last(w, (1, 4, 0, 2, 5, 3))
-
-
-def below(position: Instr, count: Size, multiple: int) -> Instr | None:
-    """Whether a position in one of the blocks of `multiple` that cover `count` exists. None if all do."""
-    return None if sizes.divides(multiple, count) else position < count
-
-
-def clamped(position: Instr, count: Size, multiple: int) -> Instr:
-    """The same position, or else the last that exists."""
-    return position if sizes.divides(multiple, count) else position.builder.min(position, count - 1)
 
 
 def _keeps_zero(point: Point, term: Term) -> bool:

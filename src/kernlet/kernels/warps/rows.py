@@ -13,11 +13,10 @@ from kernlet.ir.warps import WARP
 from kernlet.kernels import gpu, normalize, terms
 from kernlet.kernels.emitter import Built, Emitter, Point
 from kernlet.kernels.gpu import budget
-from kernlet.kernels.gpu.operands import both
+from kernlet.kernels.gpu.operands import below, both, clamped
 from kernlet.kernels.normalize import Reduction
 from kernlet.kernels.reducers import Reducer
 from kernlet.kernels.terms import Job
-from kernlet.kernels.warps.product import below, clamped
 
 _MOST_HELD = 32  # elements of a work-item
 _MOST_CODE = 2048  # in units of `terms.cost`

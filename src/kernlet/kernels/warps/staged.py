@@ -9,9 +9,10 @@ from kernlet.ir import warps
 from kernlet.ir.builder import number
 from kernlet.ir.nodes import Instr
 from kernlet.ir.warps import QUAD
+from kernlet.kernels.gpu.operands import clamped
 from kernlet.kernels.terms import Term
 from kernlet.kernels.warps.direct import Sums
-from kernlet.kernels.warps.product import UNIT_WORDS, clamped
+from kernlet.kernels.warps.product import UNIT_WORDS
 
 _LINE = QUAD * UNIT_WORDS  # words: what one quad reads or writes at once
 _BRIEF = 4  # slabs: the epilogue's loads would otherwise take much of the time

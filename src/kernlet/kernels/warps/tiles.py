@@ -13,7 +13,6 @@ from kernlet.ir.warps import QUAD, WARP
 
 PIXELS, FILTERS = 8, 16  # of a block, which one instruction gives
 _STEP_BYTES = 64
-_REGISTERS = 65536  # of a compute unit
 _SHAPES = ((1, 1), (2, 1), (4, 1), (1, 2), (2, 2), (1, 4), (4, 2), (2, 4))  # of a group, in teams
 _SLABS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1))  # a team's size, and the steps of each member
 
@@ -80,13 +79,13 @@ def candidates(problem: Problem, target: Target) -> Iterator[Tile]:
     yield Tile(1, 1, 1, 1)
     for tile in itertools.chain(_direct(problem), _staged(problem) if problem.may_stage else ()):
         held = 4 * tile.pixels * tile.filters + 3 * (tile.pixels + 2 * tile.filters) * tile.steps
+        available = target.unit_registers // (tile.group_size + -tile.group_size % (4 * WARP))
         if (
             2 * WARP <= tile.group_size <= min(target.max_group_size, 512)
             and tile.rows < 2 * max(problem.pixels, PIXELS)
             and 3 * (-problem.vectors % (tile.columns // FILTERS)) <= problem.vectors
             and tile.shared_bytes <= target.shared_bytes
-            and 16 + held
-            <= min(target.registers, _REGISTERS // (tile.group_size + -tile.group_size % (4 * WARP)))
+            and 16 + held <= min(target.registers, available)
         ):
             yield tile
 
@@ -118,7 +117,7 @@ def _staged(problem: Problem) -> Iterator[Tile]:
 def rounds(groups: int, group_size: int, registers: float, shared_bytes: int, target: Target) -> float:
     """In which a compute unit gets through its groups. A last one that is not full counts in part."""
     by_shared = target.unit_shared_bytes // (shared_bytes + 1024)
-    exact = groups / max(min(_REGISTERS // (registers * group_size), by_shared), 1)
+    exact = groups / max(min(target.unit_registers // (registers * group_size), by_shared), 1)
     return (exact + math.ceil(exact)) / 2
 
 
