@@ -189,6 +189,16 @@ def test_operators_that_read_their_neighbours_work_in_place(device, name):
     assert_equal(operator(x, out=x), expected)
 
 
+def test_a_transpose_is_added_in_place(device):
+    a, x = floats(21, 13), floats(13, 21)
+    expected, x = a.T + x, kl.tensor(x, device)
+    infos = kl.TensorInfo(a.shape), kl.TensorInfo(x.shape)
+    kl.configure(lambda a, x: kl.permute_dims(a, (1, 0)) + x, *infos, device=device)(
+        kl.tensor(a, device), x, out=x
+    )
+    assert_equal(x, expected)
+
+
 def test_out_may_be_a_wider_type_over_the_input(device):
     memory = np.arange(256, dtype=np.uint8)
     kl.astype(memory[:64], "int32", out=memory.view(np.int32), device=device)

@@ -13,6 +13,7 @@ from kernlet.core import limits, sizes
 from kernlet.core.sizes import Size
 from kernlet.ir.nodes import Kernel
 from kernlet.ir.outline import outline
+from kernlet.kernels import normalize
 from kernlet.kernels.emitter import Built
 from kernlet.kernels.terms import Contraction, Job, Storage
 from kernlet.runtime.plan import ALIGNMENT, Step, Temporary
@@ -129,9 +130,12 @@ def in_place(jobs: list[Job], inputs: int, outputs: int) -> list[tuple[int, int]
         for load in lower.reads(job):
             same_element = (
                 job.anchor is None
+                and load.attr.slot >= FIRST_OPERAND
                 and not load.args
                 and load.view == job.out.view
                 and load.dtype.size == job.out.dtype.size
+                # A transpose computes the squares at its edges twice.
+                and normalize.transposed_axis(normalize.map_job(job)) is None
             )
             free_from[load.attr.slot] = max(free_from.get(load.attr.slot, 0), position + (not same_element))
     return [

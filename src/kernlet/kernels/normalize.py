@@ -23,6 +23,12 @@ def map_job(job: Job) -> Job:
     return terms.rearranged(job, terms.merge_axes(job.shape, order, _strides(job)) or [_UNIT_AXIS])
 
 
+def transposed_axis(job: Job) -> int | None:
+    """Of a `map_job`: the axis that is innermost in its source, if that is not the result's."""
+    strides = terms.main_view(job.shape, job.term).strides
+    return strides.index(1) if strides[-1] not in (0, 1) and 1 in strides else None
+
+
 class Reduction(NamedTuple):
     job: Job  # over the kept axes and then the reduced ones
     kept: Shape  # at least one

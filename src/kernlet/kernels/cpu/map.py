@@ -132,8 +132,6 @@ def _edge_columns(root: Term, shape: Shape) -> tuple[int, int]:
 def _with_rows(job: Job) -> tuple[Job, bool]:
     """The job with at least two axes. If it transposes, the rows are the source's innermost axis."""
     axes: list[tuple[Size, int | None]] = [(size, axis) for axis, size in enumerate(job.shape)]
-    source = terms.main_view(job.shape, job.term)
-    transposes = source.strides[-1] not in (0, 1) and 1 in source.strides
-    if transposes:
-        axes.insert(-1, axes.pop(source.strides.index(1)))
-    return terms.rearranged(job, [(1, None), *axes] if len(axes) == 1 else axes), transposes
+    if (inner := normalize.transposed_axis(job)) is not None:
+        axes.insert(-1, axes.pop(inner))
+    return terms.rearranged(job, [(1, None), *axes] if len(axes) == 1 else axes), inner is not None

@@ -30,9 +30,9 @@ def map_kernels(job: Job, target: Target) -> list[Built]:
 
 
 def _without_windows(job: Job, target: Target) -> list[Built]:
-    lanes, source = _lanes(job, target), terms.main_view(job.shape, job.term).strides
-    if source[-1] not in (0, 1) and 1 in source and not sizes.at_most(job.shape[source.index(1)], _SIDE // 2):
-        return [_in_squares(job, target, source.index(1))]
+    lanes, inner = _lanes(job, target), normalize.transposed_axis(job)
+    if inner is not None and not sizes.at_most(job.shape[inner], _SIDE // 2):
+        return [_in_squares(job, target, inner)]
     # Gathering bytes one by one costs more than their arithmetic.
     gathers = job.out.dtype.size == 1 and not sizes.divides(lanes, job.shape[-1])
     if gathers and budget.is_large(target) and long_rows.repeats_a_row(job):
