@@ -105,6 +105,19 @@ def test_a_function_of_one_byte_becomes_a_table(device):
     )
 
 
+def test_a_function_of_one_byte_that_does_not_fold_is_computed(device):
+    nodes = "a = Cast<to=1>(x) b = Mod<fmod=1>(a, n) c = BitCast<to=6>(b) d = Div(c, unit) y = Cast<to=2>(d)"
+    model = file(f"(uint8[256] x) => (y) {{ {nodes} }}", 26, n=f32(7), unit=np.int32(1 << 23))
+    x = np.arange(256, dtype=u8)
+    np.testing.assert_array_equal(kl.load(model, device=device)(x), f32(x % 7).view(np.int32) >> 23)
+
+
+def test_a_constant_scale_need_not_fold(device):
+    nodes = "s = MatMul(v, v) y = QuantizeLinear(x, s, z)"
+    model = file(f"(float[3] x) => (y) {{ {nodes} }}", v=f32([0.5, 0.5]), z=u8(10))
+    assert kl.load(model, device=device)(f32([-1, 0, 3])).tolist() == [8, 10, 16]
+
+
 LEFT_ALONE = {
     "a product with two readers": ("scales", f"c = Conv(x, filters) n = {NORM} y = Add(n, c)"),
     "a factor for each row": ("scales", "c = MatMul(x, matrix) y = Mul(c, column)"),

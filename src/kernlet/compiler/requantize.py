@@ -149,7 +149,7 @@ def fold_into_quantize(node: Value) -> Value | None:
         stored, old_scale, old_zero = viewed.source.inputs
         if _same_numbers(scale, old_scale) and _same_numbers(zero, old_zero):
             return p.expand(viewed.replay(stored), node.shape)
-    if not scale.is_constant or not (np.asarray(fold.known_numbers(scale)) > 1e-30).all():
+    if (scales := fold.known_numbers(scale)) is None or not (scales > 1e-30).all():
         return None
 
     offset = p.cast(zero, dt.float32)

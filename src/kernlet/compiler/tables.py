@@ -50,7 +50,9 @@ def to_look_ups() -> Callable[[Value], Value | None]:
         functions[node] = function
         if not _is_bytes(node) or cost < _WORTH_A_TABLE:
             return None
-        table = np.ascontiguousarray(fold.known_numbers(function.values))
+        if (numbers := fold.known_numbers(function.values)) is None:  # a bitcast does not fold
+            return None
+        table = np.ascontiguousarray(numbers)
         first = Value("constant", (), (), node.dtype, {"array": table[0, ...], "table": table})
         result = Value("map", (function.argument, first), node.shape, node.dtype, {"function": "look_up"})
         functions[result] = function
