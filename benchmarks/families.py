@@ -214,18 +214,11 @@ def write_model(path, node, operands):
     onnx.save(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10), path)
 
 
-def fresh(array):
-    """As a program would make it: one that came through a pipe has a type object of its own."""
-    return array.astype(array.dtype.name)
-
-
 def from_file(library, path, threads, arrays):
-    arrays = list(map(fresh, arrays))
     return partial(libraries.MODEL_RUNNERS[library](path, threads, None, arrays), arrays)
 
 
 def sort_call(library, threads, x):
-    x = fresh(x)
     if library == "kernlet":
         os.environ["KERNLET_THREADS"] = str(threads)
         import kernlet as kl

@@ -1,5 +1,6 @@
 """A repeated call takes a short cut. The next call may differ in a way that the short cut must notice."""
 
+import pickle
 import sys
 
 import numpy as np
@@ -100,3 +101,11 @@ def test_options_that_compare_equal_stay_apart():
             True,
         ]
         assert [kl.clip(np.int32([3]), 1, five).dtype for five in (5, 5.0)] == ["int32", "float64"]
+
+
+def test_an_array_that_came_through_pickle_takes_the_short_cut(monkeypatch):
+    program, x = kl.configure(kl.negative, SQUARE), floats(3, 5)
+    for _ in range(3):
+        program(x)
+    monkeypatch.setattr(program, "call", None)
+    assert_array_equal(program(pickle.loads(pickle.dumps(x))), -x)

@@ -38,7 +38,10 @@ header:
   {field("wanted_dtype", "ptr", "operand", at.DTYPE)}
   {field("wanted_rank", "i32", "operand", at.RANK)}
   %wanted_shape = getelementptr i8, ptr %operand, i64 {at.SHAPE}
-  %same_dtype = icmp eq ptr %dtype, %wanted_dtype
+  ; Not by address: an array that came through pickle has a dtype of its own.
+  {field("kind", "i64", "dtype", at.DTYPE_KIND)}
+  {field("wanted_kind", "i64", "wanted_dtype", at.DTYPE_KIND)}
+  %same_dtype = icmp eq i64 %kind, %wanted_kind
   %same_rank = icmp eq i32 %rank, %wanted_rank
   %present = and i32 %flags, %needed
   %usable = icmp eq i32 %present, %needed

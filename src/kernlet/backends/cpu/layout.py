@@ -28,3 +28,4 @@ TUPLE_ITEMS = tuple.__basicsize__
 ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, _, _, ARRAY_DTYPE, ARRAY_FLAGS = (
     object.__basicsize__ + 8 * i for i in range(7)
 )
+DTYPE_KIND = object.__basicsize__ + 8  # one word of a dtype holds its kind, byte order and number
