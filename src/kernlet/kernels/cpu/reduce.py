@@ -22,7 +22,7 @@ from kernlet.kernels.terms import Job, Term
 _SHARE_ELEMENTS = 16384  # a smaller share of an axis does not repay the second stage
 _TASK_ELEMENTS = 4096
 _TINY_ROW = 4  # elements; several such rows fit a vector
-_STREAMS = 16  # rows read side by side: the hardware's prefetcher follows only so many
+_STREAMS = 8  # rows read side by side: the hardware's prefetcher follows only so many
 _SHORTEST_STREAM, _LONGEST_STREAM = 256, 4096  # elements; the sums of the longest fill the first cache
 _SHORT_ROW = 16  # vectors; shorter rows gain nothing from several accumulators
 
