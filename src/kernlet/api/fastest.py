@@ -10,43 +10,15 @@ from collections.abc import Callable
 import numpy as np
 
 from kernlet.api.program import Program
+from kernlet.api.samples import sample_inputs
 from kernlet.backends import registry
 from kernlet.backends.device import Device
-from kernlet.core import cache, sizes
-from kernlet.core.errors import DeviceError, UnsupportedError, ValidationError
+from kernlet.core import cache
+from kernlet.core.errors import DeviceError, UnsupportedError
 from kernlet.runtime import trials
 
 _TIMING = 0.2  # seconds on each device
 _TOLERANCE, _HALF_TOLERANCE = 0.02, 0.1  # devices round differently, and a deep model compounds that
-
-
-def sample_sizes(program: Program) -> dict[str, int]:
-    """A typical value for each open size."""
-    symbols = sizes.input_symbols([info.shape for info in program.inputs.values()])
-    return {name: sizes.guess(symbol) for name, symbol in symbols.items()}
-
-
-def sample_inputs(program: Program) -> list[np.ndarray]:
-    """Random ones, which it has run on."""
-    typical = sample_sizes(program)
-    inputs = [
-        trials.sample(
-            [typical[size] if isinstance(size, str) else size for size in info.shape], info.dtype, seed
-        )
-        for seed, info in enumerate(program.inputs.values())
-    ]
-    with contextlib.suppress(ValidationError):
-        program(*inputs)
-        return inputs
-    inputs = [np.zeros_like(x) if x.dtype.kind in "iu" else x for x in inputs]  # a table may have one row
-    try:
-        program(*inputs)
-    except ValidationError as error:
-        raise ValidationError(
-            f"cannot time random inputs with the open sizes {typical}: give them numbers, "
-            f"for a model with shapes= ({error})"
-        ) from None
-    return inputs
 
 
 def fastest(work: str, program_on: Callable[[Device], Program], rounds_to_half: bool) -> Program:

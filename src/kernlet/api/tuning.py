@@ -6,8 +6,8 @@ import functools
 import time
 from collections.abc import Mapping
 
-from kernlet.api.fastest import sample_inputs, sample_sizes
 from kernlet.api.program import Program
+from kernlet.api.samples import sample_inputs, sample_sizes
 from kernlet.backends.device import Device
 from kernlet.compiler import planner, tuner
 from kernlet.compiler.bench import Bench

@@ -36,8 +36,7 @@ def bench(
     threads = threads or registry.device("cpu").default_threads()
     ours = options.load_options(device, threads, precision, shape)
     program = options.loaded(model, ours)
-    with feeds.sample(program, sample) as arrays:
-        program(*arrays)
+    arrays = feeds.sample(program, sample)
     theirs = {"path": str(model), "threads": threads, "precision": None}
     entrants = {"kernlet": theirs | ours} | dict.fromkeys(
         [] if alone else libraries.installed_peers(), theirs

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from kernlet.api.program import Program
+from kernlet.api.samples import accepted
 from kernlet.cli.terminal import as_shape, note
 from kernlet.core.errors import ValidationError
 from kernlet.core.info import TensorInfo
@@ -75,21 +76,25 @@ def _fitted(array: np.ndarray, info: TensorInfo) -> np.ndarray:
     return array[None] if array.ndim == len(info.shape) - 1 else array
 
 
-@contextlib.contextmanager
-def sample(program: Program, path: Path | None) -> Iterator[list[np.ndarray]]:
-    """The file's inputs, or random ones. If the model refuses those, the error says what to do."""
+def sample(program: Program, path: Path | None, run: Callable[..., object] | None = None) -> list[np.ndarray]:
+    """The file's inputs, or random ones. They have been tried on `run`, which by default is the Program."""
+    run = run or program
     if path:
-        yield list(read(path, program.inputs, Scaling()).values())
-        return
+        arrays = list(read(path, program.inputs, Scaling()).values())
+        run(*arrays)
+        return arrays
     feeds = random_inputs(program.inputs, tokens=_TOKENS)
     if guessed := [name for name, info in program.inputs.items() if info.shape != feeds[name].shape]:
         note("assuming " + " ".join(f"--shape {name}={_commas(feeds[name].shape)}" for name in guessed))
     try:
-        yield list(feeds.values())
+        arrays = accepted(run, drawn := list(feeds.values()))
     except ValidationError as error:
         raise ValidationError(
             f"cannot use random inputs: give --shape, or a file of inputs ({error})"
         ) from None
+    if arrays is not drawn:
+        note("assuming zeros for the integers, since the model refuses random ones")
+    return arrays
 
 
 def _commas(shape: Sequence[int]) -> str:

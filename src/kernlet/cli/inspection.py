@@ -40,8 +40,8 @@ def inspect(
         except ModelError:  # the format itself is not supported
             raise error from None
     else:
-        with feeds.sample(program, sample) as arrays:
-            report = _compiled(program, arrays)
+        arrays = feeds.sample(program, sample, lambda *given: launches.stages_of(program, given))
+        report = _compiled(program, arrays)
     show_json(report) if as_json else _show(report)
     if report["unsupported"]:
         raise typer.Exit(1)

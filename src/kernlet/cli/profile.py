@@ -35,8 +35,7 @@ def profile(
     """Time each kernel of a model against the limits of the device."""
     options.check_destinations([trace, html], [model, sample])
     program = options.loaded(model, options.load_options(device, threads, precision, shape))
-    with feeds.sample(program, sample) as arrays:
-        program(*arrays)
+    arrays = feeds.sample(program, sample)
     report = {"model": model.name, **_measured(program, arrays, seconds)}
     if trace:
         trace.write_text(json.dumps(_trace(report)))

@@ -30,8 +30,7 @@ def tune(
     before = options.loaded(model, chosen)
     if before.device.kind == "cpu":
         note("the CPU has nothing to search")
-    with feeds.sample(before, sample) as arrays:
-        before(*arrays)
+    arrays = feeds.sample(before, sample)
     after = load(model, tune=seconds, **chosen)  # with a progress bar of its own
     runs = [functools.partial(program, *arrays) for program in (before, after)]
     trials.warm(after.device, runs[1])

@@ -23,7 +23,8 @@ def random_inputs(
             arrays[name] = np.asarray(random.standard_normal(shape), info.dtype)
         elif info.dtype.itemsize == 1:
             arrays[name] = np.asarray(random.integers(0, 256, shape)).astype(info.dtype)
-        else:  # token numbers; masks and segment numbers are 1
-            most = 2 if "mask" in name or "type" in name else tokens
-            arrays[name] = np.asarray(random.integers(1, most, shape, info.dtype))
+        elif "mask" in name or "type" in name:  # one unpadded sentence
+            arrays[name] = np.full(shape, int("mask" in name), info.dtype)
+        else:
+            arrays[name] = np.asarray(random.integers(1, tokens, shape, info.dtype))
     return arrays
