@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from kernlet.api.tensor import Tensor, tensor
+from kernlet.api.tensor import Tensor, dense_strides, tensor
 from kernlet.backends import registry
-from kernlet.core import dtypes, sizes
+from kernlet.core import dtypes
 from kernlet.core.errors import UnsupportedError, ValidationError
 from kernlet.core.info import TensorInfo
 from kernlet.core.quant import Quant
@@ -94,7 +94,7 @@ def view_of(data: Any, device: Any = None, quant: Quant | None = None) -> tuple[
     info = TensorInfo(shape, dtype, quant)
     if 0 in shape:
         return Tensor(chosen, shape, info.dtype, quant), False
-    strides: Any = described.strides[: len(shape)] if described.strides else sizes.dense_strides(shape)
+    strides = described.strides[: len(shape)] if described.strides else dense_strides(shape)
     reaches = [(size - 1) * stride * dtype.size for size, stride in zip(shape, strides, strict=True)]
     first = described.data + described.byte_offset
     if first % dtype.size:

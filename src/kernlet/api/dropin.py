@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from kernlet.api.options import MOST_THREADS
+from kernlet.core.limits import MAX_THREADS
 
 DEVICE_VARIABLE = "KERNLET_DEVICE"
 
@@ -16,4 +16,4 @@ def device_for(wanted: str) -> str:
 
 def threads_for(wanted: int | None) -> int | None:
     """Both runtimes take 0 or less for their default."""
-    return min(wanted, MOST_THREADS) if wanted and wanted > 0 else None
+    return min(wanted, MAX_THREADS) if wanted and wanted > 0 else None

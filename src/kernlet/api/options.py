@@ -12,14 +12,14 @@ from kernlet.backends import registry
 from kernlet.backends.device import Device
 from kernlet.core import dtypes
 from kernlet.core.errors import ValidationError
+from kernlet.core.limits import MAX_THREADS
 
-MOST_THREADS = 256
 _TUNING_SECONDS = 60.0
 
 
 def checked_threads(threads: Any) -> int | None:
-    if threads is not None and not (isinstance(threads, Integral) and 1 <= int(threads) <= MOST_THREADS):
-        raise ValidationError(f"got threads={threads!r}, expected a whole number from 1 to {MOST_THREADS}")
+    if threads is not None and not (isinstance(threads, Integral) and 1 <= int(threads) <= MAX_THREADS):
+        raise ValidationError(f"got threads={threads!r}, expected a whole number from 1 to {MAX_THREADS}")
     return None if threads is None else int(threads)
 
 

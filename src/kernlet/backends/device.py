@@ -129,14 +129,14 @@ class Device(ABC):
     def check_allocation(self, nbytes: int) -> None:  # noqa: B027
         """Raises UnsupportedError if the device has a limit on one allocation, and this is beyond it."""
 
-    def locate(self, memory: Any) -> tuple[object, int]:
-        """A range of addresses, and where the memory starts in it. Only memory of one range can overlap."""
-        return id(memory), 0
-
     def check_kernel(self, extents: Sequence[int]) -> None:
         """The same for the bytes of all the buffers that one kernel uses."""
         for nbytes in extents:
             self.check_allocation(nbytes)
+
+    def locate(self, memory: Any) -> tuple[object, int]:
+        """A range of addresses, and where the memory starts in it. Only memory of one range can overlap."""
+        return id(memory), 0
 
     def adopt(self, buffer: Any, events: Sequence[Any]) -> tuple[Any, int, int]:
         """The memory that holds a caller's buffer, and between which bytes. Work waits for the `events`."""

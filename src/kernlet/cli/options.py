@@ -11,9 +11,9 @@ from typing import Annotated, Any
 import typer
 
 from kernlet.api.load import load
-from kernlet.api.options import MOST_THREADS
 from kernlet.api.program import Program
 from kernlet.cli.terminal import progress
+from kernlet.core.limits import MAX_THREADS
 
 
 class PrecisionName(StrEnum):
@@ -37,7 +37,7 @@ Sample = Annotated[
 ]
 DeviceName = Annotated[str, typer.Option(help="One of those that 'kernlet devices' lists, or auto.")]
 Threads = Annotated[
-    int | None, typer.Option(min=1, max=MOST_THREADS, help="On the CPU. By default, one a core.")
+    int | None, typer.Option(min=1, max=MAX_THREADS, help="On the CPU. By default, one a core.")
 ]
 Precision = Annotated[PrecisionName | None, typer.Option(help="Lets products round their operands to this.")]
 Shapes = Annotated[

@@ -1,1 +1,1 @@
-"""Data types, sizes, quantization, tensor descriptions and errors."""
+"""Data types, sizes, quantization, tensor descriptions, errors, limits, files and the disk cache."""

@@ -1,4 +1,4 @@
-"""What a model or a call may ask for. Each is well above real use, and docs/safety.md states them all."""
+"""What a model or a call may ask for. Each is well above real use, and the manual states them all."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ MAX_NESTING = 48  # of subgraphs and functions
 MAX_PARTS = 65_536  # of a split
 MAX_LAUNCHES = 2**20  # in one loop
 MAX_SPARSE_BYTES = 1 << 30  # of a model's sparse weights, once they are dense
+MAX_THREADS = 256  # on the CPU
 
 
 class PastLimit(UnsupportedError):

@@ -38,7 +38,6 @@ class Atom(NamedTuple):
 Monomial: TypeAlias = frozenset[tuple[Atom, int]]  # atoms with their powers
 _ONE: Monomial = frozenset()
 _DEEPEST_SHOWN = 6  # a formula's text may double with each layer that it has passed through
-_LONGEST_TEXT = 120
 
 
 class Expr:
@@ -237,9 +236,8 @@ def input_symbols(shapes: Collection[Sequence[int | str]]) -> dict[str, Expr]:
     return found
 
 
-THREADS = symbol(
-    " threads", 4
-)  # how many threads run the Program; the space keeps it apart from users' names
+# The space keeps these apart from users' names.
+THREADS = symbol(" threads", 4)  # how many threads run the Program
 STEP = symbol(" step")  # how many steps a loop has taken
 
 

@@ -1,1 +1,1 @@
-"""Plans, the Programs that run them, and the disk cache."""
+"""Plans, and what runs one on a device: sizes, temporaries, stages and trials."""

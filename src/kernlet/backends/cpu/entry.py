@@ -2,7 +2,7 @@
 
 Checking arguments and allocating results in Python takes several microseconds, which is more than NumPy
 needs for a whole small operation. This does both in a tenth of one, and gives None for whatever it does not
-recognise. `shortcut.py` builds the record that it reads.
+recognise. `runner.py` builds the record that it reads.
 """
 
 from __future__ import annotations

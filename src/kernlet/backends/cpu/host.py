@@ -12,8 +12,8 @@ from collections.abc import Collection
 
 from kernlet.backends.cpu import system
 from kernlet.core.errors import DeviceError, ValidationError
+from kernlet.core.limits import MAX_THREADS
 
-MAX_THREADS = 256
 ARCHITECTURES = ("x86_64", "aarch64")
 _CPUS = "/sys/devices/system/cpu"
 _LEAST_CAPACITY = 0.6  # of the fastest core's; the middle cores of a chip with three kinds reach it

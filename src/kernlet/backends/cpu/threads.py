@@ -12,7 +12,7 @@ import numpy as np
 
 from kernlet.backends.cpu import host, layout, system
 from kernlet.backends.cpu.linker import Image
-from kernlet.core import cache
+from kernlet.core import cache, limits
 
 SPIN_SECONDS = 50e-6  # longer, and two processes that share cores starve each other
 
@@ -43,7 +43,7 @@ class ThreadPool:
         run, self._work, self._spin, self.call = self._image.entries
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object)(run)
         self.run_holding_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object)(run)
-        self._memory = np.zeros(layout.LANES + (host.MAX_THREADS + 1) * layout.LANE_BYTES, np.uint8)
+        self._memory = np.zeros(layout.LANES + (limits.MAX_THREADS + 1) * layout.LANE_BYTES, np.uint8)
         self._words = self._memory[-self._memory.ctypes.data % 128 :][: self._memory.size - 128].view(
             np.uint64
         )

@@ -150,7 +150,6 @@ class CudaDevice(GpuDevice):
         with self.lock:
             super().synchronize()
             self._return_loans()
-            self.faults.check()
 
     def borrow(self, address: int, nbytes: int, owner: object) -> Memory:
         """Another library's memory. Its `owner` is kept until the work that was queued on it is done."""
