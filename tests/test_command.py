@@ -280,6 +280,15 @@ def test_bench_as_a_table(kernlet):
     assert out[2].endswith("0 of 200")
 
 
+@pytest.mark.parametrize(("name", "notes"), [("token_type_ids", 0), ("segment_ids", 1)])
+def test_bench_needs_no_inputs_for_a_table_of_one_row(kernlet, name, notes):
+    text = f"(int64[1, 8] {name}) => (y) {{ y = Gather(table, {name}) }}"
+    Path("types.onnx").write_bytes(file(text, table=np.float32([[1, 7]])))
+    done = kernlet("bench", "types.onnx", "--alone", "--seconds", 0.01, "--json")
+    assert done.json["libraries"][0]["largest_result"] == 7
+    assert sum("assuming zeros" in line for line in done.errors) == notes
+
+
 def test_profile_gives_a_table_a_trace_and_a_page(kernlet):
     write_layers()
     options = "--shape", "x=8,64", "--seconds", 0.05

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from onnx_files import file
 
 import kernlet as kl
-from kernlet.api.fastest import sample_inputs
+from kernlet.api.samples import sample_inputs
 
 TABLE = np.arange(10, dtype=np.float32).reshape(5, 2)
 ROWS = kl.TensorInfo(("n",), "int64")
