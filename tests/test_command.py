@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from processes import python
 from tflite_files import Operation, build, fed, record
 
 import kernlet as kl
-from kernlet.cli import main
+from kernlet.cli import bench, main
 
 KERNLET = Path(sys.executable).with_name("kernlet")
 SHARED = Path(__file__).parents[2] / "shared" / "models"
@@ -287,6 +288,13 @@ def test_bench_needs_no_inputs_for_a_table_of_one_row(kernlet, name, notes):
     done = kernlet("bench", "types.onnx", "--alone", "--seconds", 0.01, "--json")
     assert done.json["libraries"][0]["largest_result"] == 7
     assert sum("assuming zeros" in line for line in done.errors) == notes
+
+
+def test_bench_times_the_shortcut_although_its_arrays_come_through_a_pipe(kernlet):
+    sent = pickle.loads(pickle.dumps([PIXELS[None]]))
+    call = bench._call("kernlet", {"path": "colours.tflite", "threads": 1, "precision": None}, sent)
+    shortcut = kl.load("colours.tflite").bind(sent).shortcut
+    np.testing.assert_array_equal(shortcut(*call.args[0]), call())
 
 
 def test_profile_gives_a_table_a_trace_and_a_page(kernlet):

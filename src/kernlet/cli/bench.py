@@ -53,6 +53,8 @@ def bench(
 
 
 def _call(library: str, keywords: dict[str, Any], arrays: list[np.ndarray]) -> Callable[[], Any]:
+    # An array that came through a pipe has a type object of its own, which keeps a call off its shortcut.
+    arrays = [x.astype(x.dtype.name) for x in arrays]
     like = None if library == "kernlet" else arrays  # Kernlet has its shapes from --shape alone
     return functools.partial(libraries.MODEL_RUNNERS[library](arrays=like, **keywords), arrays)
 
