@@ -126,6 +126,9 @@ def test_a_run_can_be_called_off_or_made_in_the_background(model, expected):
     options.terminate = True
     session.run_async(None, FEED, lambda *answer: answers.put(answer), "mine", options)
     assert answers.get(timeout=60) == ([], "mine", "the run was stopped by RunOptions.terminate")
+    session.run_async(None, [FEED], lambda *answer: answers.put(answer), "mine")
+    results, _, failure = answers.get(timeout=60)
+    assert not results and failure
 
 
 def test_values_stay_on_the_device_between_runs(model, expected, device, monkeypatch):

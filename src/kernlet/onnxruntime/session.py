@@ -189,7 +189,7 @@ class InferenceSession:
         def work() -> None:
             try:
                 results, failure = self.run(output_names, input_feed, run_options), ""
-            except Error as error:
+            except Exception as error:  # the caller may be waiting for the callback
                 results, failure = [], str(error)
             callback(results, user_data, failure)
 
