@@ -23,6 +23,7 @@ _SHARE_ELEMENTS = 16384  # a smaller share of an axis does not repay the second 
 _TASK_ELEMENTS = 4096
 _TINY_ROW = 4  # elements; several such rows fit a vector
 _STREAMS = 8  # rows read side by side: the hardware's prefetcher follows only so many
+_ROWS_TOGETHER = 8  # of a softmax, at most
 _SHORTEST_STREAM, _LONGEST_STREAM = 256, 4096  # elements; the sums of the longest fill the first cache
 _SHORT_ROW = 16  # vectors; shorter rows gain nothing from several accumulators
 
@@ -124,9 +125,9 @@ class ReduceNest:
                 self._finish(kept_of(row), 1, None)
             return
         together = sizes.clamp(
-            _TASK_ELEMENTS // 2 // sizes.maximum(sizes.product(self.reduced), 1), 1, _STREAMS
+            _TASK_ELEMENTS // 2 // sizes.maximum(sizes.product(self.reduced), 1), 1, _ROWS_TOGETHER
         )
-        results = [b.array(elements.memory_type(fold.dtype), _STREAMS) for fold in folds]
+        results = [b.array(elements.memory_type(fold.dtype), _ROWS_TOGETHER) for fold in folds]
         with b.loop(first, last, together) as start:
             for step in range(len(folds) + 1):
                 with b.loop(0, b.min(together, last - start)) as i:

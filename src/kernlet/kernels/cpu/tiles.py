@@ -98,10 +98,8 @@ def choose_tile(
         held = (tile.pixels > 1) * max(words.summed, 1)  # vectors of weights
         return (tile.pixels + held) * tile.vectors + spare <= target.registers
 
-    heights, widths = (
-        range(exact or 1, _MOST_PIXELS + 1, exact or 1),
-        [width for width in widths if width <= vectors],
-    )
+    heights = range(exact or 1, _MOST_PIXELS + 1, exact or 1)
+    widths = [width for width in widths if width <= vectors]
     return min(filter(fits, (Tile(height, width) for height in heights for width in widths)), key=cycles)
 
 
